@@ -1,0 +1,104 @@
+"""What goes into the engine and what comes out. The engine trusts it: the front end validates."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to choose and score tokens, with every default resolved."""
+
+    # With the prompt, at most the context length. 0 only scores the prompt.
+    max_tokens: int
+    min_tokens: int = 0
+    # A signed 64-bit integer.
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    # Tokens that end the reply, EOS included. They are banned until `min_tokens`.
+    stop_token_ids: tuple[int, ...] = ()
+    # Some token must survive all the masks: the allowed ones, less every bad word's last
+    # token, less the stop tokens if `min_tokens` is set.
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    # How many of the best tokens to report beside the chosen one: 0 to the vocabulary's size.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # Report these in place of the best tokens. Needs `logprobs`.
+    logprob_token_ids: tuple[int, ...] = ()
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One sequence to continue. A request for `n` choices becomes `n` of these."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    priority: int = 0
+    cache_salt: str | None = None
+    # An unfinished reply to go on from, after a restart. It is not sent again.
+    output: list[int] = []
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    """One position: its own token, then the others asked for, which may name it again."""
+
+    token_ids: list[int]
+    values: list[float]
+    ranks: list[int]
+
+
+class Output(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one step added to one request."""
+
+    id: int
+    token_ids: list[int] = []
+    logprobs: list[Logprobs] | None = None
+    # `stop` means that the last token is a stop token. `error` comes with a message.
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    error: str | None = None
+    # The rest is set only in a request's first output. The prompt's first token has no logprobs.
+    prompt_logprobs: list[Logprobs] | None = None
+    cached_tokens: int | None = None
+    queued_seconds: float | None = None
+
+
+class Stats(msgspec.Struct, array_like=True):
+    """The engine's load after a step, and what the step did."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    rows: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Step(msgspec.Struct, frozen=True, array_like=True):
+    outputs: list[Output]
+    stats: Stats
+
+
+class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What a started engine says of itself."""
+
+    fingerprint: str
+    vocab_size: int
+    max_model_len: int
+    # From `config.json`.
+    eos_token_ids: tuple[int, ...]
+    dtype: str
+    arithmetic: str
+    instruction_set: str
+    threads: int
+    weight_bytes: int
+    cache_bytes: int
+    pages: int
