@@ -19,6 +19,69 @@ class Speculation(msgspec.Struct, frozen=True):
     prompt_lookup_max: int | None = None
 
 
+class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """How text becomes requests. The engine never reads it."""
+
+    tokenizer: str | None = None
+    tokenizer_mode: Literal["auto", "hf", "slow"] = "auto"
+    tokenizer_revision: str | None = None
+    trust_remote_code: bool = False
+    skip_tokenizer_init: bool = False
+    chat_template: str | None = None
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    default_chat_template_kwargs: dict[str, Any] = {}
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] = {}
+    # Seeds the picker of seeds for requests that bring none. None is system entropy.
+    seed: int | None = None
+    max_logprobs: int = 20
+
+
+class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """How requests arrive. Only the HTTP process reads it."""
+
+    host: str = "0.0.0.0"
+    port: int = 8000
+    uds: str | None = None
+    root_path: str = ""
+    api_key: tuple[str, ...] = ()
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: Literal[0, 1, 2] = 0
+    allowed_origins: tuple[str, ...] = ()
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+
+    served_model_name: tuple[str, ...] = ()
+    response_role: str = "assistant"
+    trust_request_chat_template: bool = False
+    exclude_tools_when_tool_choice_none: bool = False
+    enable_prompt_tokens_details: bool = False
+    enable_force_include_usage: bool = False
+    return_tokens_as_token_ids: bool = False
+    enable_request_id_headers: bool = False
+    enable_tokenizer_info_endpoint: bool = False
+    stream_interval: int = 1
+
+    max_num_queued_reqs: int | None = None
+    max_num_queued_tokens: int | None = None
+    watchdog_timeout: float = 10.0
+
+    enable_log_requests: bool = False
+    max_log_len: int | None = None
+    disable_log_stats: bool = False
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = "info"
+    disable_uvicorn_access_log: bool = False
+
+    # These have environment variables and no flags.
+    dev_mode: bool = False
+    keep_alive_timeout: int = 5
+    max_choices: int = 16384
+    max_prompts: int = 1024
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     # Where the model comes from.
     model: str
@@ -56,3 +119,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     # Processors. The default is one thread for each core that affinity and quotas allow.
     threads: int | None = None
     cores: tuple[int, ...] | None = None
+
+    # The front end.
+    text: TextConfig = TextConfig()
+    server: ServerConfig = ServerConfig()

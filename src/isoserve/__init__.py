@@ -1,0 +1,34 @@
+"""An LLM engine that gives one request one answer, bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from isoserve.errors import RequestError, SetupError
+    from isoserve.llm import LLM, TextPrompt, TokensPrompt
+    from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
+    from isoserve.sampling_params import RepetitionDetectionParams, SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RepetitionDetectionParams",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "SetupError",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Every process imports this package first, so each name loads only when it is used.
+    if name in __all__:
+        for module in ("errors", "sampling_params", "outputs", "llm"):
+            if value := getattr(import_module(f"isoserve.{module}"), name, None):
+                return value
+    raise AttributeError(f"module 'isoserve' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from isoserve.cli import main
+
+raise SystemExit(main())

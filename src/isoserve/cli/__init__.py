@@ -1,0 +1,34 @@
+"""The `isoserve` command. Each subcommand is a module here with a `main`."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from isoserve import __version__
+from isoserve.errors import SetupError
+
+_COMMANDS = {
+    "serve": "serve a model over an OpenAI-compatible API",
+    "bench": "time an OpenAI-compatible server",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: isoserve COMMAND [flags]\n")
+        print(*(f"  {name}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
+        return 0
+    if command in ("-v", "--version"):
+        print(__version__)
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise SetupError(f"{command!r} is not a command; choose from {', '.join(_COMMANDS)}.")
+        import_module(f"isoserve.cli.{command}").main(arguments)
+    except SetupError as error:
+        print(f"isoserve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,224 @@
+"""`isoserve bench`: times four fixed workloads against any OpenAI-style server."""
+
+import argparse
+import http.client
+import itertools
+import json
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from isoserve.cli.syntax import Parser
+from isoserve.errors import SetupError
+
+DEFAULT_VOCAB = 49152
+# Prompts avoid both ends of the vocabulary, where the special tokens are.
+_FIRST_ID = 300
+
+
+class Timing(NamedTuple):
+    """Seconds from sending a request: to each chunk that has tokens, and to the stream's end."""
+
+    chunks: list[float]
+    end: float
+
+
+class Target:
+    def __init__(self, url: str, vocab: int, api_key: str | None, model: str | None) -> None:
+        if vocab // 2 <= _FIRST_ID:
+            raise SetupError(f"--vocab must be the model's vocabulary size, and above {2 * _FIRST_ID + 1}.")
+        self._vocab = vocab
+        try:
+            self._url = urlsplit(url if "://" in url else f"http://{url}")
+            if self._url.scheme not in ("http", "https") or not self._url.hostname or self._url.port == 0:
+                raise ValueError(url)
+        except ValueError:
+            raise SetupError(f"{url!r} is not a server's URL; give one like http://127.0.0.1:8000.") from None
+        self._base = self._url.path.rstrip("/").removesuffix("/v1") + "/v1"
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise SetupError("The API key has a character that a header can't carry; check it.")
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self.model = model or self._first_model()
+
+    def tokens(self, count: int) -> list[int]:
+        """Fresh random ids, so that no run meets an earlier run's cache."""
+        return random.choices(range(_FIRST_ID, self._vocab // 2), k=count)
+
+    def complete(self, prompt: list[int], count: int) -> Timing:
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": count,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        pieces, end = self._exchange("POST", "/completions", json.dumps(body).encode())
+        # Only the last event is parsed, so the client leaves the processor to the server.
+        chunks, last, rest = [], b"{}", b""
+        for at, piece in pieces:
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and b"{" in line:
+                    last = line[5:]
+                    if b'"text"' in line:
+                        chunks.append(at)
+        try:
+            usage = json.loads(last)["usage"]
+            right = (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), count)
+        except (ValueError, KeyError, TypeError):
+            right = False
+        if not right or not chunks:
+            raise SetupError(
+                f"Asked for {len(prompt)} tokens in and {count} out, but the stream ended with "
+                f"{last.strip()[-300:]!r}; the server must honour ignore_eos and report usage."
+            )
+        return Timing(chunks[:count], end)
+
+    def _first_model(self) -> str:
+        pieces, _ = self._exchange("GET", "/models", None)
+        try:
+            return str(json.loads(b"".join(piece for _, piece in pieces))["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise SetupError(f"{self._base}/models lists no model; name one with --model.") from None
+
+    def _exchange(
+        self, method: str, path: str, body: bytes | None
+    ) -> tuple[list[tuple[float, bytes]], float]:
+        """The reply's bytes, each piece with its time of arrival, and the time of the end."""
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        place = self._url.netloc.rpartition("@")[2]
+        start = time.perf_counter()
+        try:
+            with closing(kind(place, timeout=900)) as connection:
+                connection.request(method, self._base + path, body, self._headers)
+                reply = connection.getresponse()
+                if reply.status != 200:
+                    advice = "set --api-key" if reply.status == 401 else "check the URL, --model and --vocab"
+                    said = reply.read(300).decode(errors="replace")
+                    raise SetupError(f"{self._base}{path} answered {reply.status} {said!r}; {advice}.")
+                pieces = [(time.perf_counter() - start, piece) for piece in iter(reply.read1, b"")]
+        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            raise SetupError(f"Can't talk to {place} ({error}); check the URL and the server.") from error
+        return pieces, time.perf_counter() - start
+
+
+Measured = tuple[float, list[Timing]]
+
+
+def _together(clients: int, client: Callable[[], list[Timing]]) -> Measured:
+    """The seconds until all have finished, and their timings."""
+    start = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(client) for _ in range(clients)]
+    return time.perf_counter() - start, [timing for future in futures for timing in future.result()]
+
+
+def _solo(target: Target) -> Measured:
+    timings = [target.complete(target.tokens(32), 96) for _ in range(3)]
+    return statistics.median(95 / (timing.end - timing.chunks[0]) for timing in timings), timings
+
+
+def _prefill(target: Target) -> Measured:
+    timings = [target.complete(target.tokens(1500), 1) for _ in range(2)]
+    return statistics.mean(1500 / timing.end for timing in timings), timings
+
+
+def _batch(target: Target) -> Measured:
+    seconds, timings = _together(16, lambda: [target.complete(target.tokens(32), 96)])
+    return 16 * 96 / seconds, timings
+
+
+def _chat(target: Target) -> Measured:
+    shared = target.tokens(1350)
+
+    def client() -> list[Timing]:
+        turns = target.tokens(3 * 24)
+        return [target.complete(shared + turns[:length], 32) for length in (24, 48, 72)]
+
+    seconds, timings = _together(10, client)
+    return 10 * 3 * 32 / seconds, timings
+
+
+WORKLOADS = {"solo": _solo, "prefill": _prefill, "batch": _batch, "chat": _chat}
+
+
+def _percentiles(seconds: Iterable[float]) -> dict[str, float] | None:
+    ordered = sorted(seconds)
+    if not ordered:
+        return None
+    return {f"p{p}": round(1000 * ordered[(len(ordered) * p - 1) // 100], 2) for p in (50, 90, 99)}
+
+
+def measure(
+    url: str,
+    only: Sequence[str] = tuple(WORKLOADS),
+    *,
+    vocab: int = DEFAULT_VOCAB,
+    api_key: str | None = None,
+    model: str | None = None,
+) -> dict[str, dict[str, Any]]:
+    """For each workload: `tokens_per_second`, and percentiles of `first_token_ms` and `inter_token_ms`."""
+    if unknown := [name for name in only if name not in WORKLOADS]:
+        raise SetupError(f"{unknown[0]!r} is not a workload; choose from {', '.join(WORKLOADS)}.")
+    target = Target(url, vocab, api_key, model)
+    # A server's first request pays for its lazy set-up.
+    target.complete(target.tokens(40), 4)
+    results = {}
+    for name in only:
+        rate, timings = WORKLOADS[name](target)
+        gaps = (later - sooner for timing in timings for sooner, later in itertools.pairwise(timing.chunks))
+        results[name] = {
+            "tokens_per_second": round(rate, 1),
+            "first_token_ms": _percentiles(timing.chunks[0] for timing in timings),
+            "inter_token_ms": _percentiles(gaps),
+        }
+    return results
+
+
+def _print_table(results: dict[str, dict[str, Any]]) -> None:
+    from rich import box, print
+    from rich.table import Column, Table
+
+    titles = ("tokens/s", "first token, ms\np50 / p90 / p99", "between tokens, ms\np50 / p90 / p99")
+    table = Table("workload", *(Column(title, justify="right") for title in titles), box=box.SIMPLE)
+    for name, result in results.items():
+        spreads = (result[key] or {} for key in ("first_token_ms", "inter_token_ms"))
+        cells = (" / ".join(f"{value:.1f}" for value in spread.values()) for spread in spreads)
+        table.add_row(name, f"{result['tokens_per_second']:.1f}", *cells)
+    print(table)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(
+        "isoserve bench",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description="""Times an OpenAI-style server on prompts of random token ids.
+
+  solo     1 client, 32 tokens in and 96 out; counts output after the first token
+  prefill  1 client, 1,500 in and 1 out; counts the prompt
+  batch    16 clients, 32 in and 96 out; counts output
+  chat     10 clients that share 1,350 tokens, 3 turns of 24 in and 32 out; counts output""",
+    )
+    parser.add_argument("url", help="such as http://127.0.0.1:8000")
+    parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads to run, with commas")
+    parser.add_argument("--vocab", type=int, default=DEFAULT_VOCAB, help="the model's vocabulary size")
+    parser.add_argument("--model", help="the name to ask for (default: the first that the server lists)")
+    parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"), help="default: VLLM_API_KEY")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    options = parser.parse_args(arguments)
+    only = [name.strip() for name in options.only.split(",")]
+    results = measure(options.url, only, vocab=options.vocab, api_key=options.api_key, model=options.model)
+    if options.json:
+        print(json.dumps(results, indent=2))
+    else:
+        _print_table(results)

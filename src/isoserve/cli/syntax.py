@@ -1,0 +1,187 @@
+"""vLLM's flag syntax on top of argparse: underscores, dotted JSON keys and `--config` files."""
+
+import argparse
+import json
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from isoserve.config import Config
+from isoserve.errors import SetupError
+from isoserve.flags import ALIASES, BUILT, GROUPS, NO_EFFECT, REFUSED, Kind, spelled
+from isoserve.settings import parse_json, parse_size, resolve
+
+logger = logging.getLogger("isoserve")
+
+_KINDS: dict[str, Kind] = {name: flag.kind for name, flag in (BUILT | REFUSED).items()} | NO_EFFECT
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message[0].upper()}{message[1:]}; see {self.prog} --help.")
+
+
+class _Flags(argparse.Namespace):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, name):
+            if name == "config":
+                raise SetupError("--config can be given only once; merge the files.")
+            logger.warning("%s is given more than once; the last one counts.", spelled(name))
+        super().__setattr__(name, value)
+
+
+def parse_config(prog: str, arguments: Sequence[str]) -> Config:
+    flags, dotted, unknown = _parse(prog, arguments)
+    if "config" in flags:
+        from_file, dotted_in_file, unknown_in_file = _parse(prog, _file_arguments(Path(flags.pop("config"))))
+        flags, unknown = from_file | flags, unknown_in_file + unknown
+        dotted = [entry for entry in dotted_in_file if entry[0] not in flags] + dotted
+    for name, keys, text in dotted:
+        flags[name] = _with_key(name, flags.get(name), keys, text) if name in BUILT else text
+    return resolve(flags, unknown)
+
+
+def _parse(
+    prog: str, arguments: Sequence[str]
+) -> tuple[dict[str, Any], list[tuple[str, str, str]], list[str]]:
+    """The plain flags, the dotted ones as (flag, keys, value), and the unknown ones."""
+    parser = _parser(prog)
+    plain, dotted, unknown = [], [], []
+    rest = iter(arguments)
+    for argument in rest:
+        match = re.fullmatch(r"(--?[A-Za-z][\w-]*)(?:\.([^=]*))?(=.*)?", argument, re.DOTALL)
+        if not match:
+            plain.append(argument)
+            continue
+        flag, keys, value = match[1].replace("_", "-"), match[2], match[3] or ""
+        if re.match("--(no-)?mm-", flag):
+            flag = flag.replace("--no-", "--")
+            parser.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
+        if keys is None:
+            plain.append(flag + value)
+            continue
+        text = value[1:] if value else next(rest, None)
+        if text is None:
+            parser.error(f"{argument} needs a value")
+        # Let argparse say which flag this prefix or short form means.
+        names = list(vars(parser.parse_known_args([f"{flag}={{}}"])[0]))
+        if not names:
+            unknown.append(flag)
+        elif names[0] in BUILT and _KINDS[names[0]] != "json":
+            parser.error(f"{spelled(names[0])} takes no dotted keys")
+        else:
+            dotted.append((names[0], keys, text))
+
+    namespace, extras = parser.parse_known_args(plain, _Flags())
+    unknown += [extra.partition("=")[0] for extra in extras if re.match("--?[A-Za-z]", extra)]
+    flags = vars(namespace)
+    # With an unknown flag about, a stray word may be its value.
+    if extras and not unknown:
+        if len(extras) > 1 or "model" in flags:
+            parser.error(f"{extras[-1]!r} is neither the model nor a flag's value")
+        flags["model"] = extras[0]
+    return flags, dotted, unknown
+
+
+def _parser(prog: str) -> Parser:
+    parser = Parser(
+        prog,
+        usage=f"{prog} MODEL [flags]",
+        description="Flags are spelled as in vLLM. Each switch also has a --no- form.",
+        argument_default=argparse.SUPPRESS,
+        conflict_handler="resolve",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=40),
+    )
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
+    sections = {
+        name: section
+        for title in GROUPS
+        for section in [parser.add_argument_group(title)]
+        for name in GROUPS[title]
+    }
+    for name, kind in _KINDS.items():
+        spellings = [spelled(name), *([ALIASES[name]] if name in ALIASES else [])]
+        add = sections.get(name, parser).add_argument
+        text = BUILT[name].help if name in BUILT else argparse.SUPPRESS
+        if kind == "switch":
+            add(*spellings, action="store_true", help=text)
+            add(spelled("no_" + name), dest=name, action="store_false", help=argparse.SUPPRESS)
+        elif kind == "optional":
+            add(*spellings, nargs="?", const=True, metavar="X", help=text)
+        else:
+            metavar = kind.upper() if kind in ("json", "size") else "X"
+            add(*spellings, nargs="+" if kind == "values" else None, metavar=metavar, help=text)
+    return parser
+
+
+def _with_key(name: str, whole: Any, dotted: str, text: str) -> dict[str, Any]:
+    """A JSON flag's value, after `--name.a.b text` or `--name.a.b+ x,y`."""
+    *parents, key = dotted.removesuffix("+").split(".")
+    root = place = parse_json(name, whole or {})
+    for parent in parents:
+        place = place.setdefault(parent, {}) if isinstance(place, dict) else None
+    if (
+        not isinstance(place, dict)
+        or not key
+        or (dotted[-1] == "+" and not isinstance(place.get(key, []), list))
+    ):
+        raise SetupError(
+            f"{spelled(name) + '.' + dotted!r} doesn't fit the flag's other values; check its keys."
+        )
+    if dotted[-1] == "+":
+        place[key] = [*place.get(key, []), *map(_guess_value, text.split(","))]
+    else:
+        place[key] = _guess_value(text)
+    return dict(root)
+
+
+def _guess_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return parse_size(text) or text
+
+
+def _file_arguments(path: Path) -> list[str]:
+    import yaml
+
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise SetupError(f"--config takes a .yaml or .yml file, not {str(path)!r}.")
+    try:
+        # Given bytes, PyYAML reads the byte order mark.
+        entries = yaml.safe_load(path.read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        reason = str(error)
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            # Its own message quotes the line, which may hold a key.
+            reason = f"line {error.problem_mark.line + 1}: {error.problem}"
+        elif isinstance(error, yaml.reader.ReaderError):
+            reason = f"it isn't UTF-8 text at byte {error.position}"
+        raise SetupError(f"Can't read {str(path)!r} as YAML ({reason}); correct the file.") from error
+    if not isinstance(entries, dict | None):
+        raise SetupError(f"{str(path)!r} must hold lines of the form `flag: value`.")
+
+    arguments = []
+    for key, value in (entries or {}).items():
+        name, dot, keys = str(key).lstrip("-").partition(".")
+        name = name.replace("-", "_")
+        flag = spelled(name) + dot + keys
+        if name == "config":
+            raise SetupError(f"{str(path)!r} can't name another config file; merge them.")
+        if value is None or (value == [] and _KINDS.get(name) != "json"):
+            continue
+        if not dot and _KINDS.get(name) == "switch" and str(value).lower() in ("true", "false"):
+            arguments.append(flag if str(value).lower() == "true" else spelled("no_" + name))
+        elif not dot and isinstance(value, bool):
+            arguments += [flag] if value else []
+        elif not dot and isinstance(value, list) and _KINDS.get(name) != "json":
+            arguments += [flag, *map(_as_text, value)]
+        else:
+            arguments.append(f"{flag}={_as_text(value)}")
+    return arguments
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)

@@ -1,0 +1,161 @@
+"""The engine in a child process: how it starts, the messages, and the child's loop."""
+
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from isoserve.config import Config, ServerConfig, TextConfig
+from isoserve.errors import SetupError
+from isoserve.logs import start_logging
+from isoserve.request import EngineInfo, Request, Step
+
+if TYPE_CHECKING:
+    import zmq
+    from isoserve.engine.engine import Engine
+
+
+class Add(msgspec.Struct, tag=True):
+    requests: list[Request]
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[int]
+
+
+class Reset(msgspec.Struct, tag=True):
+    preempt_running: bool
+
+
+class Ready(msgspec.Struct, tag=True, array_like=True):
+    info: EngineInfo
+
+
+class Failed(msgspec.Struct, tag=True, array_like=True):
+    message: str
+
+
+class Stepped(msgspec.Struct, tag=True, array_like=True):
+    step: Step
+
+
+class ResetDone(msgspec.Struct, tag=True, array_like=True):
+    success: bool
+
+
+Command = Add | Abort | Reset
+Event = Ready | Failed | Stepped | ResetDone
+
+
+class EngineProcess:
+    """The parent's hold on a child. It imports little, so the child can start first."""
+
+    def __init__(self, config: Config) -> None:
+        # Only this user can enter the folder, so nobody else can reach the socket.
+        self._folder = tempfile.mkdtemp(prefix="isoserve-")
+        self.address = _address(self._folder)
+        # Each side reads the other's death as the end of this stream.
+        self.lifeline, far_end = socket.socketpair()
+        with far_end:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, self._folder],
+                stdin=far_end.fileno(),
+                # Ctrl-C goes to the parent alone, which lets running requests finish.
+                process_group=0,
+            )
+        self.pid = self._child.pid
+        engine_only = msgspec.structs.replace(config, text=TextConfig(), server=ServerConfig())
+        self.lifeline.sendall(msgspec.json.encode(engine_only) + b"\n")
+
+    def hide(self) -> None:
+        """Removes the socket's name. A connection that is already made stays."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def kill(self) -> int:
+        """Ends the child if it still runs, and gives its exit status."""
+        self._child.kill()
+        self.lifeline.close()
+        self.hide()
+        return self._child.wait()
+
+
+def _address(folder: str) -> str:
+    return f"ipc://{folder}/engine"
+
+
+def open_channel() -> "zmq.Socket[bytes]":
+    import zmq
+
+    channel: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+    # With no high-water mark, a send never blocks or drops. Both sides read all there is.
+    channel.sndhwm = channel.rcvhwm = 0
+    channel.linger = 0
+    channel.reconnect_ivl = 10
+    return channel
+
+
+def _serve(engine: "Engine", channel: "zmq.Socket[bytes]") -> None:
+    import zmq
+
+    decode = msgspec.msgpack.Decoder(Command).decode
+    # Each message is a new `bytes`, so no buffer is reused while it is being sent.
+    encode = msgspec.msgpack.Encoder().encode
+    channel.send(encode(Ready(engine.info)))
+    events, readable = int(zmq.EVENTS), int(zmq.POLLIN)
+    while True:
+        while not engine.busy or channel.get(events) & readable:  # type: ignore[operator]
+            match decode(channel.recv()):
+                case Add(requests):
+                    for request in requests:
+                        engine.add(request)
+                case Abort(ids):
+                    for request_id in ids:
+                        engine.abort(request_id)
+                    if not engine.busy:
+                        channel.send(encode(Stepped(Step([], engine.stats()))))
+                case Reset(preempt_running):
+                    channel.send(encode(ResetDone(engine.reset_prefix_cache(preempt_running))))
+        channel.send(encode(Stepped(engine.step())))
+
+
+def _follow_parent(folder: str) -> None:
+    try:
+        os.read(0, 1)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+def _main(folder: str) -> None:
+    line = sys.stdin.buffer.readline()
+    watcher = threading.Thread(target=_follow_parent, args=(folder,), daemon=True)
+    watcher.start()
+    if not line.endswith(b"\n"):
+        watcher.join()
+    start_logging()
+    channel = open_channel()
+    channel.connect(_address(folder))
+    try:
+        from isoserve.engine.engine import Engine
+
+        engine = Engine(msgspec.json.decode(line, type=Config))
+    except (SetupError, MemoryError) as error:
+        logging.getLogger("isoserve").debug("The engine didn't start.", exc_info=True)
+        no_memory = "There is too little memory for this model; free some or choose a smaller one."
+        channel.send(
+            msgspec.msgpack.encode(Failed(str(error) if isinstance(error, SetupError) else no_memory))
+        )
+        watcher.join()
+    else:
+        _serve(engine, channel)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,191 @@
+"""Every flag that the command line and `LLM` know: built, without effect, or refused.
+
+A built flag's type and default are those of its field in `config.py`.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["switch", "value", "optional", "values", "size", "json"]
+
+
+class Flag(NamedTuple):
+    kind: Kind
+    help: str
+
+
+GROUPS: dict[str, dict[str, Flag]] = {
+    "model": {
+        "model": Flag("value", "a folder or a Hugging Face hub id; the same as MODEL"),
+        "revision": Flag("value", "the hub branch, tag or commit"),
+        "download_dir": Flag("value", "where hub files are kept"),
+        "hf_token": Flag("optional", "the hub token (default: HF_TOKEN or the saved login)"),
+        "hf_overrides": Flag("json", "values that replace those of config.json"),
+        "rope_scaling": Flag("json", "the same as --hf-overrides.rope_scaling"),
+        "rope_theta": Flag("value", "the same as --hf-overrides.rope_theta"),
+        "load_format": Flag("value", "auto, or dummy for random weights"),
+        "dtype": Flag("value", "auto, bfloat16, float16 or float32"),
+        "kv_cache_dtype": Flag("value", "auto, bfloat16, float16 or float32"),
+        "quantization": Flag("value", "int8 or int4, applied as the weights load"),
+        "max_model_len": Flag("size", "most tokens in a prompt and its reply; auto is the most that fit"),
+    },
+    "engine": {
+        "threads": Flag("value", "compute threads (default: one for each usable core)"),
+        "max_num_seqs": Flag("value", "most requests in a step (128)"),
+        "max_num_batched_tokens": Flag("size", "most tokens in a step (2048)"),
+        "enable_prefix_caching": Flag("switch", "reuse the cache of a shared prefix (on)"),
+        "enable_chunked_prefill": Flag("switch", "read long prompts over several steps (on)"),
+        "long_prefill_token_threshold": Flag("value", "most tokens of one prompt in a step (0: no limit)"),
+        "scheduling_policy": Flag("value", "fcfs or priority"),
+        "gpu_memory_utilization": Flag("value", "the share of memory for weights and cache"),
+        "kv_cache_memory_bytes": Flag("size", "the cache's size; overrides the share"),
+        "num_gpu_blocks_override": Flag("value", "the cache's size in blocks; overrides both"),
+        "block_size": Flag("value", "tokens in one of those blocks (16)"),
+        "speculative_config": Flag(
+            "json", "method (none, ngram, draft_model), model, num_speculative_tokens"
+        ),
+        "spec_method": Flag("value", "the same as --speculative-config.method"),
+        "spec_model": Flag("value", "the same as --speculative-config.model"),
+        "spec_tokens": Flag("value", "the same as --speculative-config.num_speculative_tokens"),
+    },
+    "text and sampling": {
+        "tokenizer": Flag("value", "a folder or hub id (default: the model)"),
+        "tokenizer_mode": Flag("value", "auto, hf or slow, which all give the same ids"),
+        "tokenizer_revision": Flag("value", "the tokenizer's hub revision"),
+        "trust_remote_code": Flag("switch", "let the checkpoint's tokenizer code run"),
+        "skip_tokenizer_init": Flag("switch", "take and give token ids only"),
+        "chat_template": Flag("value", "a Jinja file, or the template itself"),
+        "chat_template_content_format": Flag("value", "auto, string or openai"),
+        "default_chat_template_kwargs": Flag("json", "variables for the template"),
+        "generation_config": Flag("value", "sampling defaults: auto (the model's), vllm (none) or a folder"),
+        "override_generation_config": Flag("json", "values that replace those defaults"),
+        "seed": Flag("value", "seeds the choice of seeds for requests without one"),
+        "max_logprobs": Flag("value", "most logprobs a position (20; -1: no limit)"),
+        "logprobs_mode": Flag("value", "raw_logprobs, raw_logits, processed_logprobs or processed_logits"),
+    },
+    "listening": {
+        "host": Flag("value", "the address (0.0.0.0)"),
+        "port": Flag("value", "the port (8000)"),
+        "uds": Flag("value", "a Unix socket, in place of host and port"),
+        "root_path": Flag("value", "the path prefix behind a proxy"),
+        "api_key": Flag("values", "keys that clients must send (default: VLLM_API_KEY)"),
+        "ssl_keyfile": Flag("value", "the TLS key"),
+        "ssl_certfile": Flag("value", "the TLS certificate"),
+        "ssl_ca_certs": Flag("value", "authorities for client certificates"),
+        "ssl_cert_reqs": Flag("value", "client certificates: 0 none, 1 optional, 2 required"),
+        "allowed_origins": Flag("json", "CORS origins, as a JSON list"),
+        "allowed_methods": Flag("json", "CORS methods, as a JSON list"),
+        "allowed_headers": Flag("json", "CORS headers, as a JSON list"),
+        "allow_credentials": Flag("switch", "allow CORS credentials"),
+    },
+    "API": {
+        "served_model_name": Flag("values", "names that requests may use (default: MODEL)"),
+        "response_role": Flag("value", "the role of chat replies (assistant)"),
+        "trust_request_chat_template": Flag("switch", "let requests bring a chat template"),
+        "exclude_tools_when_tool_choice_none": Flag("switch", "keep such tools out of the prompt"),
+        "enable_prompt_tokens_details": Flag("switch", "report cached_tokens"),
+        "enable_force_include_usage": Flag("switch", "put usage in every chunk"),
+        "return_tokens_as_token_ids": Flag("switch", "name tokens token_id:N in logprobs"),
+        "enable_request_id_headers": Flag("switch", "send X-Request-Id"),
+        "enable_tokenizer_info_endpoint": Flag("switch", "add /tokenizer_info"),
+        "stream_interval": Flag("value", "tokens in a chunk (1)"),
+        "max_num_queued_reqs": Flag("value", "answer 503 past this many unfinished requests"),
+        "max_num_queued_tokens": Flag("size", "answer 503 past this many unread prompt tokens"),
+        "watchdog_timeout": Flag("value", "seconds before a stalled engine is replaced (10)"),
+    },
+    "logging": {
+        "enable_log_requests": Flag("switch", "log each request, with its prompt"),
+        "max_log_len": Flag("value", "most characters or ids of a prompt in the log"),
+        "disable_log_stats": Flag("switch", "don't log throughput"),
+        "uvicorn_log_level": Flag("value", "the HTTP server's level (info)"),
+        "disable_uvicorn_access_log": Flag("switch", "don't log HTTP requests"),
+    },
+}
+BUILT = {name: flag for group in GROUPS.values() for name, flag in group.items()}
+
+ALIASES = {
+    "quantization": "-q",
+    "speculative_config": "-sc",
+    "gpu_memory_utilization": "--device-memory-utilization",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+    "attention_config": "-ac",
+    "enable_expert_parallel": "-ep",
+    "api_server_count": "-asc",
+    "tensor_parallel_size": "-tp",
+    "decode_context_parallel_size": "-dcp",
+    "data_parallel_size": "-dp",
+    "pipeline_parallel_size": "-pp",
+    "prefill_context_parallel_size": "-pcp",
+    "nnodes": "-n",
+}
+
+
+def _kinds(**names: str) -> dict[str, Any]:
+    return {name: kind for kind, listed in names.items() for name in listed.split()}
+
+
+# These tune the insides of vLLM and can't change a reply. So does every flag that starts with `mm_`.
+NO_EFFECT: dict[str, Kind] = _kinds(
+    switch="""enforce_eager enable_expert_parallel enable_eplb disable_custom_all_reduce disable_cascade_attn
+        async_scheduling use_tqdm_on_load fully_sharded_loras disable_log_requests enable_reasoning
+        disable_async_output_proc disable_fastapi_docs""",
+    value="""optimization_level max_cudagraph_capture_size performance_mode attention_backend moe_backend
+        all2all_backend dcp_comm_backend cp_kv_cache_interleave_size prefix_caching_hash_algo cpu_offload_gb
+        api_server_count max_parallel_loading_workers safetensors_load_strategy model_impl swap_space
+        guided_decoding_backend num_scheduler_steps max_seq_len_to_capture tokenizer_pool_size
+        tokenizer_pool_type tokenizer_pool_extra_config compilation_config attention_config kernel_config
+        limit_mm_per_prompt""",
+    values="cudagraph_capture_sizes",
+)
+
+
+class Refusal(NamedTuple):
+    kind: Kind
+    feature: str
+    # Values that ask for what happens anyway.
+    harmless: tuple[str, ...] = ()
+
+
+def _refuse(feature: str, **names: str) -> dict[str, Refusal]:
+    """A name may be followed by its harmless values, as in `runner=auto,generate`."""
+    parts = [(entry.partition("="), kind) for entry, kind in _kinds(**names).items()]
+    return {name: Refusal(kind, feature, tuple(values.split(","))) for (name, _, values), kind in parts}
+
+
+REFUSED: dict[str, Refusal] = {
+    **_refuse(
+        "more than one rank",
+        value="""tensor_parallel_size=1 decode_context_parallel_size=1 data_parallel_size=1
+            pipeline_parallel_size=1 prefill_context_parallel_size=1 distributed_executor_backend=mp,uni""",
+    ),
+    **_refuse("several machines", switch="headless", value="nnodes=1 kv_transfer_config kv_events_config"),
+    **_refuse("other devices than the CPU", value="device=auto,cpu"),
+    **_refuse("tool calls", switch="enable_auto_tool_choice", value="tool_call_parser tool_server"),
+    **_refuse("reasoning parsers", value="reasoning_parser"),
+    **_refuse("structured output", value="structured_outputs_config"),
+    **_refuse(
+        "adapters",
+        switch="enable_lora",
+        values="lora_modules",
+        value="max_loras=1 max_lora_rank=16 max_cpu_loras",
+    ),
+    **_refuse(
+        "embeddings",
+        switch="enable_prompt_embeds",
+        value="runner=auto,generate convert=auto,none task=auto,generate pooler_config",
+    ),
+    **_refuse(
+        "plug-ins",
+        values="logits_processors",
+        value="""worker_cls worker_extension_cls scheduler_cls middleware tool_parser_plugin
+            reasoning_parser_plugin io_processor_plugin""",
+    ),
+    **_refuse("gRPC", switch="grpc"),
+    **_refuse("sleep mode", switch="enable_sleep_mode"),
+    **_refuse("watermarks", value="watermark_config"),
+    **_refuse("tracing", value="otlp_traces_endpoint"),
+}
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,261 @@
+"""Generation inside the caller's process."""
+
+import itertools
+import numbers
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NotRequired, TypedDict, TypeVar
+
+from isoserve.config import ServerConfig
+from isoserve.errors import RequestError, SetupError
+from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
+from isoserve.request import Logprobs, Sampling
+from isoserve.sampling_params import SamplingParams
+from isoserve.settings import resolve
+from isoserve.text.loading import load_hf_tokenizer
+from isoserve.text.model_text import ModelText
+from isoserve.text.processor import Processor, Prompt
+from isoserve.text.reply import Reply, entries
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | TextPrompt | TokensPrompt | list[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Message = Mapping[str, Any]
+T = TypeVar("T")
+
+
+class LLM:
+    """A model, loaded. `flags` are those of `isoserve serve`, with underscores; None is the default."""
+
+    def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
+        from isoserve.engine.engine import Engine
+
+        flags = {name: value for name, value in flags.items() if value is not None}
+        # Scripts pass this one to vLLM's class, and we log no statistics here either way.
+        flags.pop("disable_log_stats", None)
+        if misplaced := sorted(flags.keys() & set(ServerConfig.__struct_fields__) - {"served_model_name"}):
+            raise SetupError(f"Only the server takes {', '.join(misplaced)}; remove them from LLM().")
+        if not flags.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
+            flags |= {"max_num_seqs": 256, "max_num_batched_tokens": 4096}
+        self._config = resolve({"seed": 0, **flags, "model": model})
+        text = ModelText(self._config)
+        self._engine = Engine(self._config)
+        self._processor = Processor(self._config, text, self._engine.info)
+        self._engine_ids = itertools.count()
+        self._request_ids = itertools.count()
+        self._lock = threading.Lock()
+        self._hf_tokenizer: Any = None
+        # Evaluation harnesses read the context length from here.
+        self.llm_engine = SimpleNamespace(
+            model_config=SimpleNamespace(max_model_len=self._engine.info.max_model_len)
+        )
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+        priority: Sequence[int] | None = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt. The results are in the prompts' order."""
+        if (prompts is None) == (prompt_token_ids is None):
+            raise RequestError("Pass either prompts or prompt_token_ids.", "prompts")
+        given: Any = prompt_token_ids if prompts is None else prompts
+        single = isinstance(given, str | Mapping)
+        if not single:
+            given = list(given)
+            single = bool(given) and isinstance(given[0], numbers.Integral)
+        return self._complete(
+            [given] if single else given, sampling_params, True, use_tqdm, lora_request, priority
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        if chat_template_content_format not in ("auto", "string", "openai"):
+            raise RequestError("chat_template_content_format must be auto, string or openai.")
+        many = bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if many else [messages]
+        prompts = [
+            self._processor.template.render(
+                conversation,
+                source=chat_template,
+                content_format=chat_template_content_format,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                variables=chat_template_kwargs,
+            )
+            for conversation in conversations
+        ]
+        return self._complete(prompts, sampling_params, False, use_tqdm, lora_request, None)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as a transformers object."""
+        self._processor.need_tokenizer("get_tokenizer")
+        if self._hf_tokenizer is None:
+            self._hf_tokenizer = load_hf_tokenizer(self._config)
+        return self._hf_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `sampling_params=None` means: the values of the model's generation config."""
+        return SamplingParams(**self._processor.defaults)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        with self._lock:
+            return self._engine.reset_prefix_cache(reset_running_requests)
+
+    def _complete(
+        self,
+        sources: Sequence[Any],
+        sampling_params: Params,
+        add_special_tokens: bool,
+        show_progress: bool,
+        lora_request: Any,
+        priority: Sequence[int] | None,
+    ) -> list[RequestOutput]:
+        if lora_request:
+            raise RequestError("lora_request is not supported; leave it out.", "lora_request")
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        all_params = _one_each("sampling_params", sampling_params, len(sources))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(sources))
+
+        # Everything is checked before anything runs.
+        checked: dict[int, tuple[SamplingParams, Sampling]] = {}
+        planned = []
+        for source, given, rank in zip(sources, all_params, priorities, strict=True):
+            if id(given) not in checked:
+                if not isinstance(given, SamplingParams):
+                    raise RequestError("sampling_params must be SamplingParams objects.", "sampling_params")
+                params = given.clone()
+                checked[id(given)] = params, self._processor.sampling(params)
+            params, sampling = checked[id(given)]
+            content, salt = _unpack(source)
+            prompt = self._processor.prompt(content, params, add_special_tokens)
+            planned.append((prompt, params, self._processor.replies(prompt, params, sampling, rank, salt)))
+        with self._lock:
+            self._run([reply for _, _, replies in planned for reply in replies], show_progress)
+        return [self._result(*plan) for plan in planned]
+
+    def _run(self, replies: list[Reply], show_progress: bool) -> None:
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+        engine = self._engine
+        running = {next(self._engine_ids): reply for reply in replies}
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"))
+        bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+        task = bar.add_task("Generating", total=len(replies), rate="")
+        start, tokens = time.monotonic(), 0
+        try:
+            if show_progress:
+                bar.start()
+            for request_id, reply in running.items():
+                engine.add(reply.remainder(request_id))
+            while running:
+                for output in engine.step().outputs:
+                    reply = running[output.id]
+                    reply.add(output)
+                    tokens += len(output.token_ids)
+                    if reply.finish_reason == "error":
+                        raise RuntimeError(reply.error)
+                    if reply.finish_reason:
+                        engine.abort(output.id)
+                        del running[output.id]
+                if show_progress:
+                    rate = f"{tokens / (time.monotonic() - start):.0f} tokens/s"
+                    bar.update(task, completed=len(replies) - len(running), rate=rate)
+        finally:
+            # After an error or Ctrl-C, the next call starts clean.
+            for request_id in running:
+                engine.abort(request_id)
+            if show_progress:
+                bar.stop()
+
+    def _result(self, prompt: Prompt, params: SamplingParams, replies: list[Reply]) -> RequestOutput:
+        tokenizer = self._processor.tokenizer if params.detokenize else None
+
+        def scores(positions: list[Logprobs] | None) -> list[dict[int, Logprob]]:
+            return [
+                {
+                    token: Logprob(value, rank, tokenizer.label(token) if tokenizer else None)
+                    for token, value, rank in entries(position)
+                }
+                for position in positions or ()
+            ]
+
+        first = replies[0]
+        scored = first.request.sampling.logprobs is not None
+        outputs = [
+            CompletionOutput(
+                index=index,
+                text=reply.text,
+                token_ids=reply.token_ids,
+                cumulative_logprob=sum(position.values[0] for position in reply.logprobs) if scored else None,
+                logprobs=scores(reply.logprobs) if scored else None,
+                finish_reason=reply.finish_reason,
+                stop_reason=reply.stop_reason,
+                seed=reply.request.sampling.seed,
+            )
+            for index, reply in enumerate(replies)
+        ]
+        return RequestOutput(
+            request_id=str(next(self._request_ids)),
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            prompt_logprobs=None
+            if params.prompt_logprobs is None
+            else [None, *scores(first.prompt_logprobs)],
+            outputs=outputs,
+            finished=True,
+            num_cached_tokens=first.cached_tokens,
+            system_fingerprint=self._engine.info.fingerprint,
+        )
+
+
+def _one_each(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:
+    if not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} items for {count} prompts; pass one for each.", name)
+    return value
+
+
+def _unpack(source: Any) -> tuple[Any, Any]:
+    """A prompt's text or tokens, and its cache salt."""
+    if not isinstance(source, Mapping):
+        return source, None
+    given = {key: value for key, value in source.items() if value is not None}
+    if others := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        raise RequestError(
+            f"A prompt can't have {', '.join(sorted(map(repr, others)))}; leave it out.", "prompts"
+        )
+    return given.get("prompt_token_ids", given.get("prompt")), given.get("cache_salt")

@@ -1,0 +1,68 @@
+"""What wraps every route: API keys, request ids and HTTP metrics."""
+
+import hashlib
+import hmac
+import os
+import re
+import secrets
+import time
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from isoserve.server.service import Service
+
+_OPEN = ("/health", "/ping", "/version", "/metrics")
+_METHODS = ("GET", "POST", "HEAD", "OPTIONS", "PUT", "PATCH", "DELETE")
+
+
+class Gate:
+    """Pure ASGI, so that it can't hide a disconnect and adds next to nothing to a chunk."""
+
+    def __init__(self, app: ASGIApp, service: Service, paths: Collection[str]) -> None:
+        self._app = app
+        self._config = service.config.server
+        self._metrics = service.metrics
+        self._paths = paths
+        self._root = "/" + root if (root := self._config.root_path.strip("/")) else ""
+        self._keys = [hashlib.sha256(os.fsencode(key)).digest() for key in self._config.api_key]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, method, start, status = scope["path"], scope["method"], time.monotonic(), 500
+        # A proxy may or may not have taken the prefix off.
+        if path not in self._paths and path.startswith(self._root + "/"):
+            path = path.removeprefix(self._root)
+            scope = {**scope, "path": path}
+        headers = Headers(scope=scope)
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                if self._config.enable_request_id_headers:
+                    given = re.sub("[^ -~]", "?", headers.get("x-request-id", "")[:256]).strip()
+                    marked = (b"x-request-id", (given or secrets.token_hex(16)).encode())
+                    message["headers"] = [*message["headers"], marked]
+            await send(message)
+
+        try:
+            if self._keys and path not in _OPEN and method != "OPTIONS" and not self._has_key(headers):
+                await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send_marked)
+            else:
+                await self._app(scope, receive, send_marked)
+        finally:
+            # Labels come from fixed lists, so that clients can't make up new series.
+            if path not in _OPEN:
+                handler = path if path in self._paths else "none"
+                self._metrics.answered(
+                    handler, method if method in _METHODS else "other", status, time.monotonic() - start
+                )
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        # Digests have one length, so the time taken says nothing about a key.
+        digests = [hashlib.sha256(offer.encode("latin-1")).digest() for offer in offers]
+        return any([hmac.compare_digest(digest, key) for digest in digests for key in self._keys])

@@ -1,0 +1,258 @@
+"""The one path from a checked request to its reply, streamed or whole. Each API adds its shapes."""
+
+import asyncio
+import logging
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec.structs import replace
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from isoserve.errors import RequestError
+from isoserve.request import Logprobs, Sampling
+from isoserve.sampling_params import SamplingParams, check_integer
+from isoserve.server import wire
+from isoserve.server.job import ApiError, Choice, Job
+from isoserve.server.service import Service, served_names
+from isoserve.server.wire import GenerationBody, StreamOptions
+from isoserve.text.processor import Prompt
+from isoserve.text.reply import Reply, entries
+
+logger = logging.getLogger("isoserve")
+
+Json = dict[str, Any]
+encode = msgspec.json.Encoder().encode
+
+# JSON has no infinity.
+LOGPROB_FLOOR = -9999.0
+# What a request holds or sends back of its prompts costs memory and no compute, so it has a limit.
+MAX_PROMPT_VALUES = 4_000_000
+MAX_REQUEST_ID_LENGTH = 256
+# Past this many values, a reply is built on another thread, so that streams keep flowing.
+_LARGE = 20_000
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+def error_body(error: ApiError) -> bytes:
+    return encode(
+        {"error": {"message": str(error), "type": error.kind, "param": error.param, "code": error.status}}
+    )
+
+
+class Generation(ABC):
+    """Building one checks the request; calling it, as an ASGI app, runs the request."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, service: Service, body: GenerationBody, header_id: str | None) -> None:
+        service.check_model(body)
+        self.service = service
+        server = service.config.server
+        if body.stream_options and not body.stream:
+            raise RequestError("stream_options needs stream to be true.", "stream_options")
+        interval = max(check_integer("stream_interval", body.stream_interval, 1), server.stream_interval)
+        self._interval = interval if body.stream else None
+        options = body.stream_options or StreamOptions()
+        self._last_usage = server.enable_force_include_usage or bool(options.include_usage)
+        self._all_usage = server.enable_force_include_usage or (
+            self._last_usage and options.continuous_usage_stats
+        )
+
+        request_id = header_id or body.request_id or secrets.token_hex(8)
+        if len(request_id) > MAX_REQUEST_ID_LENGTH:
+            raise RequestError(
+                f"A request id may have at most {MAX_REQUEST_ID_LENGTH} characters.", "request_id"
+            )
+        self._head: Json = {
+            "id": self.ID_PREFIX + request_id,
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": served_names(service.config)[0],
+        }
+        # Chunks differ only after this.
+        self._chunk_start = b"data: " + encode(self._head)[:-1] + b',"choices":['
+        self._body = body
+        tokenizer = service.processor.tokenizer
+        self.with_ids = body.return_token_ids or tokenizer is None
+        by_id = body.return_tokens_as_token_ids
+        by_id = server.return_tokens_as_token_ids if by_id is None else by_id
+        self.label = "token_id:{}".format if by_id or tokenizer is None else tokenizer.label
+        self.prompts: list[Prompt] = []
+        self.replies: list[Reply] = []
+        self.n = 1
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """`choices` and the API's own fields, once every reply has ended."""
+
+    @abstractmethod
+    def delta(self, choice: Choice) -> Json:
+        """A chunk's choice, for the tokens from `choice.sent` on."""
+
+    def opening(self, choice: Choice) -> bytes:
+        """Events that come before a choice's first."""
+        return b""
+
+    def plan(
+        self,
+        sources: Sequence[str | list[int]],
+        params: SamplingParams,
+        add_special_tokens: bool,
+        **changes: Any,
+    ) -> None:
+        """Makes the replies. `changes` are to the engine's `Sampling`, after its checks."""
+        processor, server, body = self.service.processor, self.service.config.server, self._body
+        if len(sources) > server.max_prompts:
+            raise RequestError(f"A request may have at most {server.max_prompts} prompts.", "prompt")
+        if len(sources) * params.n > server.max_choices:
+            raise RequestError(f"n times the number of prompts may be at most {server.max_choices}.", "n")
+        sampling: Sampling = replace(processor.sampling(params), **changes)
+        copies = params.n if body.echo or self.with_ids else 1
+        if sampling.prompt_logprobs is not None:
+            copies = params.n * (sampling.prompt_logprobs + 1)
+        self.n, self._values = params.n, 0
+        for source in sources:
+            prompt = processor.prompt(source, params, add_special_tokens, body.truncation_side)
+            self._values += len(prompt.token_ids) * copies
+            if self._values > MAX_PROMPT_VALUES:
+                raise RequestError(
+                    f"A request may hold or return at most {MAX_PROMPT_VALUES} prompt tokens and prompt "
+                    "logprobs; split it.",
+                    "prompt",
+                )
+            self.prompts.append(prompt)
+            self.replies += processor.replies(prompt, params, sampling, body.priority, body.cache_salt)
+        self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
+        if server.enable_log_requests:
+            shown = [(prompt.text or prompt.token_ids)[: server.max_log_len] for prompt in self.prompts]
+            logger.info("Request %r: %r, prompts %r.", self._head["id"], params, shown)
+
+    def sampling_params(self, fields: Mapping[str, Any], **fixed: Any) -> SamplingParams:
+        params = wire.sampling_params(fields, self.service.processor.defaults, **fixed)
+        if self._body.stream and params.prompt_logprobs:
+            raise RequestError("prompt_logprobs can't be streamed; turn one of them off.", "prompt_logprobs")
+        if params.logprob_token_ids and params.logprobs is None:
+            raise RequestError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+        return params
+
+    def check_max_tokens(self, name: str, value: int | None, least: int = 1) -> None:
+        if value is not None:
+            check_integer(name, value, least, self.service.processor.info.max_model_len)
+
+    def prompt_logprobs(self, positions: list[Logprobs] | None) -> list[Json | None]:
+        return [None] + [
+            {
+                str(token): {
+                    "logprob": max(value, LOGPROB_FLOOR),
+                    "rank": rank,
+                    "decoded_token": self.label(token),
+                }
+                for token, value, rank in entries(position)
+            }
+            for position in positions or ()
+        ]
+
+    def event(self, choice: Choice, content: Json, extra: Json | None = None) -> bytes:
+        if self._all_usage:
+            counts = len(choice.reply.request.prompt), choice.sent
+            extra = {**(extra or {}), "usage": _counts(*counts)}
+        end = b"]," + encode(extra)[1:] + b"\n\n" if extra else b"]}\n\n"
+        return self._chunk_start + encode(content) + end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = self.service.client
+        job = Job(self.replies, self.n, self._interval)
+        client.submit(job)
+        watcher = asyncio.create_task(self._abort_on_disconnect(job, receive))
+        try:
+            if self._interval:
+                await self._stream(job, send)
+            else:
+                await job.changes()
+                await Response(await self._whole_body(), media_type="application/json")(scope, receive, send)
+        finally:
+            watcher.cancel()
+            client.release(job)
+
+    async def _abort_on_disconnect(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        job.fail(ApiError(499, "BadRequestError", "The client closed the connection."))
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        fingerprint = {"system_fingerprint": self.service.processor.info.fingerprint}
+        try:
+            while True:
+                events = []
+                for choice in await job.changes():
+                    reply = choice.reply
+                    if not choice.sent:
+                        events.append(self.opening(choice))
+                    content, extra = self.delta(choice), None
+                    choice.sent = len(reply.token_ids)
+                    if reply.finish_reason:
+                        content["stop_reason"], content["seed"] = (
+                            reply.stop_reason,
+                            reply.request.sampling.seed,
+                        )
+                        extra = None if self._last_usage else fingerprint
+                    events.append(self.event(choice, content, extra))
+                data = b"".join(events)
+                if not job.unfinished:
+                    break
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+            if self._last_usage:
+                data += (
+                    self._chunk_start + b"]," + encode({"usage": self._usage()} | fingerprint)[1:] + b"\n\n"
+                )
+        except ApiError as error:
+            data = b"data: " + error_body(error) + b"\n\n"
+        await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
+
+    async def _whole_body(self) -> bytes:
+        def build() -> bytes:
+            fingerprint = self.service.processor.info.fingerprint
+            unused = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
+            return encode(
+                self._head
+                | self.whole()
+                | {"system_fingerprint": fingerprint, "usage": self._usage()}
+                | unused
+            )
+
+        values = self._values + sum(
+            len(r.logprobs) * len(r.logprobs[0].values) for r in self.replies if r.logprobs
+        )
+        return await asyncio.to_thread(build) if values > _LARGE else build()
+
+    def _usage(self) -> Json:
+        details = None
+        if self.service.config.server.enable_prompt_tokens_details:
+            cached = sum(reply.cached_tokens for reply in self.replies[:: self.n])
+            details = {"cached_tokens": cached, "created_cache_tokens": None, "multimodal_tokens": None}
+        counts = _counts(self._prompt_tokens, sum(len(reply.token_ids) for reply in self.replies))
+        return counts | {"prompt_tokens_details": details, "completion_tokens_details": None}
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "total_tokens": prompt + completion, "completion_tokens": completion}
+
+
+def ending(reply: Reply, with_ids: bool) -> Json:
+    """The fields that end a whole choice in both APIs."""
+    return {
+        "finish_reason": reply.finish_reason,
+        "stop_reason": reply.stop_reason,
+        "token_ids": reply.token_ids if with_ids else None,
+        "routed_experts": None,
+        "seed": reply.request.sampling.seed,
+    }

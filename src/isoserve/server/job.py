@@ -1,0 +1,81 @@
+"""An HTTP request's choices while the engine works on them."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from isoserve.text.reply import Reply
+
+
+class ApiError(Exception):
+    """An error reply with another status than a bad value's."""
+
+    def __init__(self, status: int, kind: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.kind, self.param = status, kind, param
+
+
+class Choice:
+    __slots__ = ("engine_id", "first_at", "index", "job", "last_at", "queued", "reply", "sent", "strikes")
+
+    def __init__(self, job: "Job", index: int, reply: Reply) -> None:
+        self.job, self.index, self.reply = job, index, reply
+        # Its id in the current engine, or 0 while it is in none.
+        self.engine_id = 0
+        # Engines that have died since its last token.
+        self.strikes = 0
+        # Tokens already written to the stream.
+        self.sent = 0
+        self.first_at = self.last_at = self.queued = 0.0
+
+
+class Job:
+    def __init__(self, replies: Sequence[Reply], n: int, stream_interval: int | None) -> None:
+        self.choices = [Choice(self, index, reply) for index, reply in enumerate(replies)]
+        self.n = n
+        self.arrived = time.monotonic()
+        self.waiting = deque(self.choices)
+        """Choices that haven't been given to the engine yet."""
+        self.unfinished = len(self.choices)
+        self.error: ApiError | None = None
+        self._interval = stream_interval
+        self._changed: dict[Choice, None] = {}
+        self._waiter: asyncio.Future[None] | None = None
+
+    def advanced(self, choice: Choice) -> None:
+        reply = choice.reply
+        if reply.finish_reason:
+            self.unfinished -= 1
+        if self._interval is None:
+            if not self.unfinished:
+                self._wake()
+        elif reply.finish_reason or not choice.sent or len(reply.token_ids) - choice.sent >= self._interval:
+            self._changed[choice] = None
+            self._wake()
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        self._wake()
+
+    async def changes(self) -> dict[Choice, None]:
+        """The choices with something new to stream; none once all have ended.
+
+        Tokens wait in their replies, so a slow reader gets larger chunks and delays nobody.
+        """
+        while not self._changed and self.unfinished and not self.error:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self.error:
+            raise self.error
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def close(self) -> None:
+        """Breaks the cycles through `Choice.job`, so that memory is freed at once."""
+        self.choices, self._changed = [], {}
+        self.waiting.clear()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

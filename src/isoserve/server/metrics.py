@@ -1,0 +1,210 @@
+"""Prometheus metrics under vLLM's names, and the periodic log line."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from isoserve.config import PAGE_SIZE, Config
+from isoserve.request import EngineInfo, Output, Stats
+from isoserve.server.job import Choice
+
+logger = logging.getLogger("isoserve")
+
+# Dashboards name these edges in their queries, so they are vLLM's.
+_FIRST_TOKEN = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40]
+_FIRST_TOKEN += [80, 160, 640, 2560]
+_NEXT_TOKEN = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
+_REQUEST = [0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680]
+_COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+
+_OLD_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+}
+
+
+class Metrics:
+    def __init__(self, config: Config, model_name: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._config = config
+        self._registry = registry = CollectorRegistry()
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
+        self._stats = Stats()
+        # Tokens since the last log line.
+        self._read = self._written = 0
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
+
+        def histogram(name: str, text: str, buckets: Sequence[float]) -> Histogram:
+            return Histogram(f"vllm:{name}", text, labels, buckets=buckets, registry=registry).labels(
+                **labels
+            )
+
+        for name, text, read in (
+            ("num_requests_running", "Requests in the current step.", lambda: self._stats.running),
+            ("num_requests_waiting", "Requests in the engine's queue.", lambda: self._stats.waiting),
+            ("kv_cache_usage_perc", "The share of pages in use, 0 to 1.", lambda: self._stats.cache_usage),
+        ):
+            Gauge(f"vllm:{name}", text, labels, registry=registry).labels(**labels).set_function(read)
+
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._cached = counter("prompt_tokens_cached", "Prompt tokens that came from the cache.")
+        self._queries = counter("prefix_cache_queries", "Tokens looked for in the prefix cache.")
+        self._hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
+        self._preemptions = counter("num_preemptions", "Times that a request lost its pages.")
+        self._drafts = counter("spec_decode_num_drafts", "Drafts checked.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens in those drafts.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        self._success = Counter(
+            "vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry
+        )
+        for reason in ("stop", "length", "abort", "error", "repetition"):
+            self._success.labels(**labels, finished_reason=reason)
+        self._restarts = Counter(
+            "isoserve:engine_restarts", "Engines that were replaced.", labels, registry=registry
+        ).labels(**labels)
+
+        self._first = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN
+        )
+        self._next = histogram("inter_token_latency_seconds", "Between a choice's outputs.", _NEXT_TOKEN)
+        self._per_token = histogram(
+            "request_time_per_output_token_seconds", "A choice's mean time for a later token.", _NEXT_TOKEN
+        )
+        self._total = histogram("e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST)
+        self._queue = histogram("request_queue_time_seconds", "Waiting for a first step.", _REQUEST)
+        self._inference = histogram("request_inference_time_seconds", "Prefill and decode.", _REQUEST)
+        self._prefill = histogram("request_prefill_time_seconds", "Reading the prompt.", _REQUEST)
+        self._decode = histogram("request_decode_time_seconds", "From the first token to the last.", _REQUEST)
+        self._prompt_size = histogram("request_prompt_tokens", "Tokens in a prompt.", _COUNTS)
+        self._reply_size = histogram("request_generation_tokens", "Tokens in a choice.", _COUNTS)
+        self._longest = histogram(
+            "request_max_num_generation_tokens", "Tokens in the longest choice.", _COUNTS
+        )
+        self._n = histogram("request_params_n", "Requests' n.", [1, 2, 5, 10, 20])
+        self._max_tokens = histogram("request_params_max_tokens", "Requests' max_tokens.", _COUNTS)
+        self._rows = histogram(
+            "iteration_tokens_total", "Tokens in a step.", [1, *(2**k for k in range(3, 15))]
+        )
+
+        self._http_requests = Counter(
+            "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry
+        )
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds",
+            "Time to answer an HTTP request.",
+            ["handler", "method"],
+            buckets=[0.1, 0.5, 1, 2.5, 5, 10, 30, 60],
+            registry=registry,
+        )
+
+    def describe_cache(self, info: EngineInfo) -> None:
+        labels = self._labels | {
+            "block_size": str(PAGE_SIZE),
+            "num_gpu_blocks": str(info.pages),
+            "cache_dtype": self._config.kv_cache_dtype,
+            "enable_prefix_caching": str(self._config.enable_prefix_caching),
+        }
+        gauge = Gauge("vllm:cache_config_info", "The cache's settings.", labels, registry=self._registry)
+        gauge.labels(**labels).set(1)
+
+    def advanced(self, choice: Choice, output: Output, now: float) -> None:
+        if choice.first_at:
+            self._next.observe(now - choice.last_at)
+        else:
+            choice.first_at, choice.queued = now, output.queued_seconds or 0.0
+            self._first.observe(now - choice.job.arrived)
+            size, cached = len(choice.reply.request.prompt), choice.reply.cached_tokens
+            self._read += size
+            self._prompt_tokens.inc(size)
+            self._cached.inc(cached)
+            if self._config.enable_prefix_caching:
+                self._queries.inc(size)
+                self._hits.inc(cached)
+        choice.last_at = now
+
+    def stepped(self, stats: Stats, tokens: int) -> None:
+        self._stats = stats
+        if stats.rows:
+            self._rows.observe(stats.rows)
+        if tokens:
+            self._written += tokens
+            self._generation_tokens.inc(tokens)
+        if stats.preemptions:
+            self._preemptions.inc(stats.preemptions)
+        if stats.drafts:
+            self._drafts.inc(stats.drafts)
+            self._draft_tokens.inc(stats.draft_tokens)
+            self._accepted.inc(stats.accepted_tokens)
+
+    def finished(self, choice: Choice, reason: str) -> None:
+        self._success.labels(**self._labels, finished_reason=reason).inc()
+        if reason in ("abort", "error"):
+            return
+        job, request, size = choice.job, choice.reply.request, len(choice.reply.token_ids)
+        decode = choice.last_at - choice.first_at
+        prefill = max(choice.first_at - job.arrived - choice.queued, 0)
+        self._total.observe(choice.last_at - job.arrived)
+        self._queue.observe(choice.queued)
+        self._prefill.observe(prefill)
+        self._decode.observe(decode)
+        self._inference.observe(prefill + decode)
+        if size > 1:
+            self._per_token.observe(decode / (size - 1))
+        self._prompt_size.observe(len(request.prompt))
+        self._reply_size.observe(size)
+        self._max_tokens.observe(request.sampling.max_tokens)
+        if job.unfinished == 1:
+            self._n.observe(job.n)
+            self._longest.observe(max(len(other.reply.token_ids) for other in job.choices))
+
+    def restarted(self) -> None:
+        self._restarts.inc()
+
+    def answered(self, handler: str, method: str, status: int, seconds: float) -> None:
+        self._http_requests.labels(handler, method, f"{status // 100}xx").inc()
+        self._http_seconds.labels(handler, method).observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            yield metric
+            if old := _OLD_NAMES.get(metric.name):
+                alias = Metric(old, f"The old name of {metric.name}.", metric.type)
+                alias.samples = [s._replace(name=s.name.replace(metric.name, old)) for s in metric.samples]
+                yield alias
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    async def log_forever(self) -> None:
+        while True:
+            start = time.monotonic()
+            await asyncio.sleep(10)
+            seconds, stats = time.monotonic() - start, self._stats
+            if self._read or self._written or stats.running:
+                logger.info(
+                    "%.0f prompt and %.1f generated tokens/s, %d running, %d waiting, cache %.0f%% in use.",
+                    self._read / seconds,
+                    self._written / seconds,
+                    stats.running,
+                    stats.waiting,
+                    100 * stats.cache_usage,
+                )
+            self._read = self._written = 0

@@ -1,0 +1,106 @@
+"""Brings the server up around an engine process that is already loading."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+
+import uvicorn
+import uvloop
+
+from isoserve.config import Config, ServerConfig
+from isoserve.engine.process import EngineProcess
+from isoserve.errors import SetupError
+from isoserve.server.app import create_app
+from isoserve.server.client import EngineClient
+from isoserve.server.listener import cannot_listen
+from isoserve.server.metrics import Metrics
+from isoserve.server.service import Service, served_names
+from isoserve.text.model_text import ModelText
+from isoserve.text.processor import Processor
+
+logger = logging.getLogger("isoserve")
+
+
+def run(config: Config, listener: socket.socket, process: EngineProcess) -> None:
+    # uvicorn drains, then raises the signal again. Leave through the clean-up, not around it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _check_tls(config.server)
+    uvloop.run(_serve(config, listener, process, ModelText(config)))
+
+
+async def _serve(config: Config, listener: socket.socket, process: EngineProcess, text: ModelText) -> None:
+    server = config.server
+    metrics = Metrics(config, served_names(config)[0])
+    client = EngineClient(config, metrics)
+    info = await client.start(process)
+    stats = None if server.disable_log_stats else asyncio.create_task(metrics.log_forever())
+    try:
+        metrics.describe_cache(info)
+        options = uvicorn.Config(
+            create_app(Service(config, Processor(config, text, info), client, metrics)),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level=server.uvicorn_log_level,
+            access_log=not server.disable_uvicorn_access_log,
+            timeout_keep_alive=server.keep_alive_timeout,
+            ssl_keyfile=server.ssl_keyfile,
+            ssl_certfile=server.ssl_certfile,
+            ssl_ca_certs=server.ssl_ca_certs,
+            ssl_cert_reqs=server.ssl_cert_reqs,
+        )
+        try:
+            listener.listen(options.backlog)
+        except OSError as error:
+            raise cannot_listen(server, error) from error
+        logger.info(
+            "%s in %s: %d MiB of weights, up to %d MiB of cache, %d tokens of context, %d threads on %s.",
+            *(config.model, info.dtype, info.weight_bytes >> 20, info.cache_bytes >> 20),
+            *(info.max_model_len, info.threads, info.instruction_set),
+        )
+        if text.defaults:
+            logger.info("Sampling defaults from the generation config: %s.", text.defaults)
+        _announce(server, listener)
+        # What exists now lives for good, so collections needn't walk it.
+        gc.freeze()
+        await uvicorn.Server(options).serve([listener])
+    finally:
+        if stats:
+            stats.cancel()
+        client.stop()
+
+
+def _check_tls(server: ServerConfig) -> None:
+    if not server.ssl_certfile:
+        if server.ssl_keyfile or server.ssl_ca_certs or server.ssl_cert_reqs:
+            raise SetupError("The other --ssl- flags need --ssl-certfile; add it or remove them.")
+        return
+    import ssl
+
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(server.ssl_certfile, server.ssl_keyfile, password="")
+        if server.ssl_ca_certs:
+            context.load_verify_locations(server.ssl_ca_certs)
+    except OSError as error:
+        raise SetupError(
+            f"Can't load the TLS files ({error}); the --ssl- flags must name unencrypted PEM files."
+        ) from error
+
+
+def _announce(server: ServerConfig, listener: socket.socket) -> None:
+    if server.uds:
+        logger.info("Listening on %s", server.uds)
+        return
+    host, port = listener.getsockname()[:2]
+    if not server.api_key and not ipaddress.ip_address(host).is_loopback:
+        logger.warning(
+            "Anyone who can reach this machine can use the server; set --api-key or --host 127.0.0.1."
+        )
+    scheme = "https" if server.ssl_certfile else "http"
+    logger.info("Listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)

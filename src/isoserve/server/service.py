@@ -1,0 +1,49 @@
+"""What every route shares."""
+
+from dataclasses import dataclass
+
+from isoserve.config import Config
+from isoserve.errors import RequestError
+from isoserve.server.client import EngineClient
+from isoserve.server.job import ApiError
+from isoserve.server.metrics import Metrics
+from isoserve.server.wire import Body, Conversation
+from isoserve.text.processor import Processor
+
+
+def served_names(config: Config) -> tuple[str, ...]:
+    return config.server.served_model_name or (config.model,)
+
+
+@dataclass(frozen=True)
+class Service:
+    config: Config
+    processor: Processor
+    client: EngineClient
+    metrics: Metrics
+
+    def check_model(self, body: Body) -> None:
+        if body.model and body.model not in served_names(self.config):
+            raise ApiError(404, "NotFoundError", f"The model `{body.model[:200]}` does not exist.", "model")
+
+    def render(self, chat: Conversation) -> str:
+        """A conversation's prompt."""
+        if chat.chat_template is not None and not self.config.server.trust_request_chat_template:
+            raise RequestError(
+                "chat_template needs a server started with --trust-request-chat-template.", "chat_template"
+            )
+        variables: dict[str, object] = {}
+        if chat.documents is not None:
+            variables["documents"] = chat.documents
+        if chat.reasoning_effort is not None:
+            variables["reasoning_effort"] = chat.reasoning_effort
+            variables["enable_thinking"] = chat.reasoning_effort != "none"
+        opens_turn = chat.add_generation_prompt
+        return self.processor.template.render(
+            chat.messages,
+            source=chat.chat_template,
+            add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
+            continue_final_message=chat.continue_final_message,
+            tools=chat.tools,
+            variables=variables | chat.chat_template_kwargs,
+        )

@@ -1,0 +1,57 @@
+"""`/tokenize` and `/detokenize`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import Response
+
+from isoserve.errors import RequestError
+from isoserve.server import wire
+from isoserve.server.generation import encode
+from isoserve.server.service import Service
+
+# Clients count tokens to learn whether a text fits, so this is far above most contexts.
+MAX_TOKENS = 2**18
+
+
+def json_response(value: Any) -> Response:
+    return Response(encode(value), media_type="application/json")
+
+
+def _limit(service: Service) -> int:
+    return max(MAX_TOKENS, 2 * service.processor.info.max_model_len)
+
+
+def tokenize(service: Service, fields: Mapping[str, Any], header_id: str | None) -> Response:
+    body = wire.convert(fields, wire.TokenizeBody)
+    wire.check_fields(fields, wire.TokenizeBody, wire.Conversation)
+    service.check_model(body)
+    if (body.prompt is None) == ("messages" not in fields):
+        raise RequestError("Send either prompt or messages.", "prompt")
+    tokenizer, limit = service.processor.need_tokenizer("prompt"), _limit(service)
+    if body.prompt is None:
+        chat = wire.convert(fields, wire.Conversation)
+        text, add_special_tokens = service.render(chat), chat.add_special_tokens
+    else:
+        text, add_special_tokens = body.prompt, body.add_special_tokens
+    tokens = tokenizer.encode_enough(text, add_special_tokens, limit, "right")
+    if len(tokens) > limit:
+        raise RequestError(f"At most {limit} tokens can be counted at once; split the text.", "prompt")
+    return json_response(
+        {
+            "count": len(tokens),
+            "max_model_len": service.processor.info.max_model_len,
+            "tokens": tokens,
+            "token_strs": [tokenizer.spelling(token) for token in tokens] if body.return_token_strs else None,
+        }
+    )
+
+
+def detokenize(service: Service, fields: Mapping[str, Any], header_id: str | None) -> Response:
+    body = wire.convert(fields, wire.DetokenizeBody)
+    wire.check_fields(fields, wire.DetokenizeBody)
+    service.check_model(body)
+    if len(body.tokens) > _limit(service):
+        raise RequestError(f"At most {_limit(service)} tokens can be decoded at once; split them.", "tokens")
+    service.processor.check_tokens("tokens", body.tokens)
+    return json_response({"prompt": service.processor.need_tokenizer("tokens").decode(body.tokens)})

@@ -1,0 +1,197 @@
+"""Reads request bodies: their limits, their fields, and the fields that are refused."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from isoserve.errors import RequestError
+from isoserve.sampling_params import SamplingParams, brief
+from isoserve.server.job import ApiError
+
+logger = logging.getLogger("isoserve")
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_DEPTH = 128
+# Parsed, a value takes up to 25 times its bytes, so the count has its own limits.
+MAX_VALUES = 4_000_000
+MAX_CONTAINERS = 500_000
+
+# Each of these would change the reply. The values after the name ask for nothing.
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "function_call": ("none",),
+    "best_of": (1,),
+    "guided_json": (),
+    "thinking_token_budget": (),
+    **dict.fromkeys(
+        """structured_outputs guided_regex guided_choice guided_grammar guided_whitespace_pattern
+        structural_tag functions history_penalty use_beam_search suffix prompt_embeds logits_processors
+        vllm_xargs kv_transfer_params ec_transfer_params watermarking mm_payload audio
+        web_search_options""".split(),  # noqa: SIM905
+        (False, "", [], {}),
+    ),
+}
+# Known, and without effect on any reply that we give.
+_IDLE = frozenset(
+    """user session_id safety_identifier metadata store service_tier prediction prompt_cache_key
+    length_penalty guided_decoding_backend parallel_tool_calls include_reasoning mm_processor_kwargs
+    media_io_kwargs""".split()  # noqa: SIM905
+)
+_SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"detokenize", "guided_decoding"} - _REFUSED.keys()
+_warned: set[str] = set()
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(msgspec.Struct, kw_only=True):
+    model: str = ""
+
+
+class GenerationBody(Body, kw_only=True):
+    """What both APIs take, besides the fields of `SamplingParams`."""
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    stream_interval: int = 1
+    echo: bool = False
+    max_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    request_id: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    # Some clients send the chat API's boolean.
+    logprobs: int | bool | None = None
+    add_special_tokens: bool = True
+
+
+class Conversation(Body, kw_only=True):
+    messages: list[dict[str, Any]]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    """A chat request is this and a `Conversation`."""
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    return_prompt_text: bool = False
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
+class ResetQuery(msgspec.Struct):
+    reset_running_requests: bool = False
+
+
+async def read_body(request: Request) -> bytes:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(400, "Bad Request", "Send the body with the header Content-Type: application/json.")
+    too_large = ApiError(413, "BadRequestError", f"The body may be at most {MAX_BODY_BYTES >> 20} MiB.")
+    # The HTTP parser has checked that this is a number.
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size > MAX_BODY_BYTES:
+            raise too_large
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def parse(body: bytes) -> dict[str, Any]:
+    """The body's fields, without the null ones."""
+    containers = body.count(b"[") + body.count(b"{")
+    if containers > MAX_CONTAINERS or body.count(b",") > MAX_VALUES:
+        message = f"The body may have at most {MAX_VALUES} commas and {MAX_CONTAINERS} opening brackets."
+        raise ApiError(413, "BadRequestError", message)
+    too_deep = ApiError(400, "Bad Request", f"The body's JSON may nest at most {MAX_DEPTH} deep.")
+    try:
+        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, "Bad Request", f"The body must be a JSON object in UTF-8 ({error}).") from None
+    if containers > MAX_DEPTH:
+        level: list[Any] = [fields]
+        for _ in range(MAX_DEPTH):
+            children = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+            level = [child for group in children for child in group if isinstance(child, (dict, list))]
+        if level:
+            raise too_deep
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+T = TypeVar("T")
+
+
+def convert(fields: Mapping[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        text, _, path = str(error).rpartition(" - at ") if " - at " in str(error) else (str(error), "", "")
+        param = next((name for name in _names(kind) if f"`$.{name}" in path or f"`{name}`" in text), None)
+        if isinstance(error.__cause__, RequestError):
+            raise RequestError(str(error.__cause__), param or error.__cause__.param) from None
+        place = f" at {path.replace('$.', '')}" if path else ""
+        raise ApiError(400, "Bad Request", f"The body is not valid{place}: {text[:200]}.", param) from None
+
+
+def _names(kind: Any) -> list[str]:
+    # Longest first, since one name may begin with another.
+    return sorted(kind.__struct_fields__, key=len, reverse=True)
+
+
+def sampling_params(fields: Mapping[str, Any], defaults: Mapping[str, Any], **fixed: Any) -> SamplingParams:
+    given = {name: value for name, value in fields.items() if name in _SAMPLING}
+    return convert({**defaults, **given, **fixed}, SamplingParams)
+
+
+def check_fields(fields: Mapping[str, Any], *kinds: Any) -> None:
+    """Refuses the fields that we can't honour, and warns once about each that nobody knows."""
+    refused = [name for name in _REFUSED if name in fields and fields[name] not in _REFUSED[name]]
+    if "best_of" in refused and fields["best_of"] == fields.get("n"):
+        refused.remove("best_of")
+    if refused:
+        raise RequestError(f"Leave out what this server doesn't support: {', '.join(refused)}.", refused[0])
+    for name in fields.keys() - _known(kinds):
+        # The cap keeps made-up names from filling the log or the memory.
+        if len(_warned) < 256 and (shown := brief(name)) not in _warned:
+            _warned.add(shown)
+            logger.warning("Ignoring the unknown request field %s.", shown)
+
+
+@cache
+def _known(kinds: tuple[Any, ...]) -> frozenset[str]:
+    return _SAMPLING.union(_IDLE, _REFUSED, *(kind.__struct_fields__ for kind in kinds))

@@ -1,0 +1,190 @@
+"""Checks prompts and parameters against the model. Nothing that passes can harm the engine."""
+
+import operator
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from isoserve.config import Config
+from isoserve.errors import RequestError
+from isoserve.request import EngineInfo, Request, Sampling
+from isoserve.sampling_params import INT64_MIN, SamplingParams, brief, check_integer
+from isoserve.text.chat import ChatTemplate
+from isoserve.text.model_text import ModelText
+from isoserve.text.reply import Reply
+from isoserve.text.tokenizer import Side, Tokenizer
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    # None if the prompt came as tokens or was truncated.
+    text: str | None
+
+
+class Processor:
+    def __init__(self, config: Config, model: ModelText, info: EngineInfo) -> None:
+        self.info = info
+        self.tokenizer = model.tokenizer
+        self.defaults = model.defaults
+        self._model = model
+        self._max_logprobs = config.text.max_logprobs
+        self._seeds = random.SystemRandom() if config.text.seed is None else random.Random(config.text.seed)
+        listed = list(info.eos_token_ids if model.eos_token_ids is None else model.eos_token_ids)
+        if self.tokenizer and self.tokenizer.eos_token_id is not None:
+            listed.insert(0, self.tokenizer.eos_token_id)
+        self._eos_token_ids = [token for token in listed if 0 <= token < info.vocab_size]
+
+    def need_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{param} needs the tokenizer, which --skip-tokenizer-init turned off.", param)
+        return self.tokenizer
+
+    @property
+    def template(self) -> ChatTemplate:
+        self.need_tokenizer("messages")
+        assert self._model.template
+        return self._model.template
+
+    def prompt(
+        self,
+        source: str | Iterable[int],
+        params: SamplingParams,
+        add_special_tokens: bool,
+        cut: Side = "left",
+    ) -> Prompt:
+        """Tokenizes a prompt, and truncates it only if `params` asks."""
+        context, keep = self.info.max_model_len, params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(context - (params.max_tokens or 1), 1)
+        if isinstance(source, str):
+            text: str | None = source
+            ids = self.need_tokenizer("prompt").encode_enough(source, add_special_tokens, context, cut)
+        else:
+            try:
+                text, ids = None, list(map(operator.index, source))
+            except TypeError:
+                raise RequestError("A prompt must be a string or a list of token ids.", "prompt") from None
+        if keep is not None and len(ids) > keep:
+            text, ids = None, ids[len(ids) - keep :] if cut == "left" else ids[:keep]
+        if not ids:
+            raise RequestError("The prompt has no tokens; send at least one.", "prompt")
+        if len(ids) > context:
+            raise self._too_long(len(ids))
+        self.check_tokens("prompt", ids)
+        return Prompt(ids, text)
+
+    def check_tokens(self, param: str, ids: Sequence[int]) -> None:
+        size = self.info.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            bad = next(token for token in ids if not 0 <= token < size)
+            raise RequestError(f"{param} has the token id {brief(bad)}; ids run from 0 to {size - 1}.", param)
+
+    def sampling(self, params: SamplingParams) -> Sampling:
+        """All of a request's parameters that don't depend on its prompt."""
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
+            self.check_tokens(name, list(getattr(params, name) or ()))
+        if params.stop:
+            self.need_tokenizer("stop")
+        stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_token_ids)}
+        listed = tuple(params.logprob_token_ids or ())
+        sampling = Sampling(
+            max_tokens=min(params.max_tokens or 2**62, self._model.max_tokens_cap or 2**62),
+            min_tokens=params.min_tokens,
+            temperature=params.temperature,
+            # The engine works in float32. Past these bounds nothing changes but the risk of overflow.
+            top_p=max(params.top_p, 1e-30),
+            repetition_penalty=min(max(params.repetition_penalty, 1e-30), 1e30),
+            top_k=params.top_k if 0 < params.top_k < self.info.vocab_size else 0,
+            min_p=params.min_p,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=params.logit_bias or {},
+            stop_token_ids=tuple(sorted(stops)),
+            allowed_token_ids=tuple(params.allowed_token_ids) if params.allowed_token_ids else None,
+            bad_words=self._bad_words(params.bad_words or ()),
+            logprobs=len(listed) or self._logprob_count("logprobs", params.logprobs),
+            prompt_logprobs=self._logprob_count("prompt_logprobs", params.prompt_logprobs),
+            logprob_token_ids=listed,
+        )
+        self._check_masks(sampling)
+        return sampling
+
+    def replies(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        sampling: Sampling,
+        priority: int = 0,
+        cache_salt: Any = None,
+    ) -> list[Reply]:
+        """The `n` replies to one prompt, empty as yet. `sampling` comes from `self.sampling(params)`."""
+        priority = check_integer("priority", priority, INT64_MIN)
+        if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= 128):
+            raise RequestError("cache_salt must be a string of 1 to 128 characters.", "cache_salt")
+        room = self.info.max_model_len - len(prompt.token_ids)
+        if room == 0 and sampling.max_tokens:
+            raise self._too_long(len(prompt.token_ids))
+        max_tokens = min(sampling.max_tokens, room)
+        if sampling.min_tokens > max_tokens:
+            raise RequestError(
+                f"min_tokens is {sampling.min_tokens}, but this reply can have only {max_tokens} tokens.",
+                "min_tokens",
+            )
+        # Below 2**53 with room for `n`, so that JavaScript can read a seed and send it back.
+        seed = self._seeds.randrange(2**52) if params.seed is None else params.seed
+        eos = self._eos_token_ids[0] if self._eos_token_ids and not params.ignore_eos else None
+        replies = []
+        for index in range(params.n):
+            wrapped = (seed + index - INT64_MIN) % 2**64 + INT64_MIN
+            request = Request(
+                id=0,
+                prompt=prompt.token_ids,
+                sampling=replace(sampling, max_tokens=max_tokens, seed=wrapped),
+                priority=priority,
+                cache_salt=cache_salt,
+            )
+            replies.append(Reply(request, params, self.tokenizer, eos))
+        return replies
+
+    def _too_long(self, length: int) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.info.max_model_len} tokens. The prompt has at "
+            f"least {length}, which leaves no room for a reply; shorten it or set truncate_prompt_tokens.",
+            "prompt",
+        )
+
+    def _logprob_count(self, param: str, count: int | None) -> int | None:
+        if count is None:
+            return None
+        size = self.info.vocab_size
+        wanted = size if count == -1 else count
+        most = size if self._max_logprobs == -1 else min(self._max_logprobs, size)
+        if wanted > most:
+            raise RequestError(
+                f"{param} asks for {wanted} tokens a position, and the most is {most} (--max-logprobs).",
+                param,
+            )
+        return wanted
+
+    def _bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        spellings = dict.fromkeys(
+            space + word.lstrip() for word in words if word.strip() for space in ("", " ")
+        )
+        spellings |= dict.fromkeys(word for word in words if not word.strip())
+        encoded = (tuple(self.need_tokenizer("bad_words").encode(text, False)) for text in spellings)
+        # A word that the model has no rows for can't come up.
+        return tuple(ids for ids in dict.fromkeys(encoded) if ids and max(ids) < self.info.vocab_size)
+
+    def _check_masks(self, sampling: Sampling) -> None:
+        banned = {word[-1] for word in sampling.bad_words}
+        if sampling.min_tokens:
+            banned.update(sampling.stop_token_ids)
+        allowed = sampling.allowed_token_ids
+        if banned.issuperset(allowed) if allowed else len(banned) == self.info.vocab_size:
+            raise RequestError(
+                "allowed_token_ids, bad_words and the stop tokens under min_tokens could ban every token; "
+                "leave at least one.",
+                "allowed_token_ids" if allowed else "stop_token_ids",
+            )

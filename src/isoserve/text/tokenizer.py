@@ -1,0 +1,103 @@
+"""Encodes text, and knows the bytes that each token stands for."""
+
+import json
+import re
+from typing import Any, Literal
+
+import tokenizers
+
+from isoserve.errors import RequestError
+
+Side = Literal["left", "right"]
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self._backend = backend
+        self.settings = settings
+        """`tokenizer_config.json`, with the chat template and the named tokens resolved."""
+        self.named_tokens = {
+            name: token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str)
+        }
+        eos = self.named_tokens.get("eos_token")
+        self.eos_token_id: int | None = backend.token_to_id(eos) if eos else None
+        added = backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+
+        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._byte_level = "ByteLevel" in kinds
+        self._byte_fallback = "ByteFallback" in kinds
+        self.drops_first_space = not self._byte_level and self._join(["▁a"]) != " a"
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            # Unlike `encode`, this releases the GIL and skips the offsets.
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:
+            raise RequestError("The text can't be tokenized; check that it is valid Unicode.") from error
+        ids: list[int] = encoding.ids
+        return ids
+
+    def encode_enough(self, text: str, add_special_tokens: bool, limit: int, cut: Side) -> list[int]:
+        """Like `encode`, but a text far past `limit` tokens loses its `cut` side unread."""
+        size = max(16 * limit, 2**16)
+        while size < len(text):
+            ids = self.encode(text[-size:] if cut == "left" else text[:size], add_special_tokens)
+            # The margin keeps the broken word at the cut far from the tokens that count.
+            if len(ids) > limit + 1024:
+                return ids
+            size *= 2
+        return self.encode(text, add_special_tokens)
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+    def spelling(self, token: int) -> str:
+        """The token as the vocabulary writes it. A model may have rows that no token names."""
+        return self._backend.id_to_token(token) or ""
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        data = self._bytes.get(token)
+        if data is None:
+            data = self._bytes[token] = self._find_bytes(token)
+        return data
+
+    def label(self, token: int) -> str:
+        """A name for logprobs. Parts of characters are escaped, so that no two share a name."""
+        data = self.bytes_of(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _find_bytes(self, token: int) -> bytes:
+        spelling = self.spelling(token)
+        if self._byte_level:
+            if token not in self.added_ids and all(letter in _BYTE_OF for letter in spelling):
+                return bytes(_BYTE_OF[letter] for letter in spelling)
+            return spelling.encode()
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(match[1])
+        # Decoders treat a text's first token differently, so give this one a neighbour.
+        return self._join(["a", spelling])[1:].encode() if spelling else b""
+
+    def _join(self, spellings: list[str]) -> str:
+        decoder = self._backend.decoder
+        return str(decoder.decode(spellings)) if decoder else " ".join(spellings)
