@@ -1,0 +1,63 @@
+#include "attention_plan.h"
+
+#include <algorithm>
+
+#include "maths.h"
+
+namespace isoserve {
+
+void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv) {
+  queries.clear(), segments.clear(), tiles.clear();
+  int count = int(wanted_only ? batch.wanted.size() : batch.rows.size());
+  auto index = [&](int output) { return wanted_only ? batch.wanted[output] : output; };
+
+  struct Run {
+    int first, end;
+    const int32_t *pages, *pages_end;
+  };
+  std::vector<Run> runs;
+  for (int output = 0; output < count; ++output) {
+    const Row& row = batch.rows[index(output)];
+    if (runs.empty() || runs.back().pages != row.pages) runs.push_back({output, output, row.pages, nullptr});
+    runs.back().end = output + 1;
+    runs.back().pages_end = row.pages + row.position / kPageTokens + 1;
+  }
+  // Sorting by page table puts sequences next to those that they share the most with.
+  std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
+    return std::lexicographical_compare(a.pages, a.pages_end, b.pages, b.pages_end);
+  });
+
+  const Run* previous = nullptr;
+  for (const Run& run : runs) {
+    int common = 0;
+    if (previous) common = std::mismatch(run.pages, run.pages_end, previous->pages, previous->pages_end).first - run.pages;
+    common *= kPageTokens;
+    for (int output = run.first; output < run.end; ++output) {
+      int visible = batch.rows[index(output)].position + 1;
+      for (int head = 0; head < heads_per_kv; ++head) {
+        int shared = queries.empty() ? 0 : std::min({common, visible, queries.back().visible});
+        queries.push_back({index(output), output, head, visible, shared});
+        common = std::numeric_limits<int>::max();
+      }
+    }
+    previous = &run;
+  }
+
+  for (int first = 0, total = int(queries.size()); first < total; first += kTileRows) {
+    int end = std::min(first + kTileRows, total), first_segment = int(segments.size());
+    add_segments(batch, first, first, end, 0);
+    tiles.push_back({first, end - first, first_segment, int(segments.size())});
+  }
+}
+
+// Takes queries together as far as they agree, then splits them where they part.
+void AttentionPlan::add_segments(const Batch& batch, int tile_first, int first, int end, int from) {
+  int to = queries[first].visible;
+  for (int i = first + 1; i < end; ++i) to = std::min(to, queries[i].shared);
+  if (to > from) segments.push_back({first - tile_first, end - first, from, to, batch.rows[queries[first].row].pages});
+  if (end - first == 1) return;
+  for (int i = first + 1, start = first; i <= end; ++i)
+    if (i == end || queries[i].shared == to) add_segments(batch, tile_first, start, i, to), start = i;
+}
+
+}  // namespace isoserve

@@ -1,0 +1,130 @@
+// The inner loops of attention, over the pages of one stripe.
+//
+// A tile's queries are stored as [pair of dimensions][kTileRows][2], and its scores as
+// [page of the stripe][kTileRows][16].
+#pragma once
+
+#include "cache.h"
+
+namespace isoserve {
+
+constexpr int kStripes = 8;
+constexpr int kPageColumns = kPageTokens / kLanes;
+constexpr int kPageScores = kTileRows * kPageTokens;
+
+// The positions [from, to) of one stripe of one sequence.
+struct Stretch {
+  HeadPages head;
+  const int32_t* table;
+  int stripe, from, to, head_size;
+
+  // How many of the stripe's pages come before `page`.
+  int before(int page) const { return (page + kStripes - 1 - stripe) / kStripes; }
+  int page(int index) const { return index * kStripes + stripe; }
+
+  // The page to fetch while `index` is read: the stripe's next, or else the next stripe's first.
+  const char* upcoming(int index) const {
+    int end = ceil_div(to, kPageTokens), next = page(index + 1);
+    if (next >= end) next = from / kPageTokens + ((stripe + 1 - from / kPageTokens) & (kStripes - 1));
+    return head.keys(table[next < end ? next : page(index)]);
+  }
+};
+
+// Scores `Columns` vectors of positions, from column `first` of the stripe.
+template <Dtype dtype, int Rows, int Columns>
+INLINE void score_columns(const Stretch& stretch, int first, int end_page, const float* query, float scale, float* scores) {
+  constexpr int kPairBytes = 2 * kPageTokens * size_of(dtype);
+  constexpr int kColumnBytes = dtype == Dtype::kFloat16 ? kVectorBytes / 2 : kVectorBytes;
+  // A page's keys and values are twice what is read here, and its columns share the fetching.
+  constexpr int kFetchBytes = 2 * kPairBytes / kPageColumns;
+  const char *keys[Columns], *ahead[Columns];
+  UNROLL for (int c = 0; c < Columns; ++c) {
+    int index = (first + c) / kPageColumns, column = (first + c) % kPageColumns;
+    keys[c] = stretch.head.keys(stretch.table[stretch.page(index)]) + column * kColumnBytes;
+    int lead = Columns > kPageColumns && index + 1 < end_page;
+    ahead[c] = stretch.upcoming(index + lead) + column * (stretch.head_size / 2 * kFetchBytes);
+  }
+  F sums[Rows][Columns] = {};
+  for (int pair = 0; pair < stretch.head_size / 2; ++pair, query += 2 * kTileRows) {
+    UNROLL for (int c = 0; c < Columns; ++c)
+      UNROLL for (int i = 0; i < kFetchBytes; i += kLineBytes) prefetch(ahead[c] + pair * kFetchBytes + i);
+    constexpr bool kPairs = kPairDot && dtype == Dtype::kBfloat16;
+    UNROLL for (int step = 0; step < (kPairs ? 1 : 2); ++step) {
+      F key[Columns];
+      UNROLL for (int c = 0; c < Columns; ++c) {
+        const char* at = keys[c] + pair * kPairBytes;
+        if constexpr (kPairs) key[c] = load<F>(at);
+        else if constexpr (dtype == Dtype::kBfloat16) key[c] = step ? even_of(load<U>(at)) : odd_of(load<U>(at));
+        else if constexpr (dtype == Dtype::kFloat16) key[c] = load_halves(at + step * kPairBytes / 2);
+        else key[c] = load<F>(at + step * kPairBytes / 2);
+        pin(key[c]);
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        F q = splat(query[2 * r + step]);
+        UNROLL for (int c = 0; c < Columns; ++c) {
+          if constexpr (kPairs) sums[r][c] = pair_dot(key[c], q, sums[r][c]);
+          else sums[r][c] = fma(key[c], q, sums[r][c]);
+        }
+      }
+    }
+  }
+  UNROLL for (int c = 0; c < Columns; ++c) {
+    float* out = scores + (first + c) / kPageColumns * kPageScores + (first + c) % kPageColumns * kLanes;
+    UNROLL for (int r = 0; r < Rows; ++r) store(out + r * kPageTokens, sums[r][c] * scale);
+  }
+}
+
+// Scores each page that starts within the stretch, whole.
+template <Dtype dtype, int Rows>
+void score_tile(const Stretch& stretch, const float* query, float scale, float* scores) {
+  int column = stretch.before(ceil_div(stretch.from, kPageTokens)) * kPageColumns;
+  int end_page = stretch.before(ceil_div(stretch.to, kPageTokens)), end = end_page * kPageColumns;
+  for (; column + 2 <= end; column += 2) score_columns<dtype, Rows, 2>(stretch, column, end_page, query, scale, scores);
+  if constexpr (kPageColumns == 1)
+    if (column < end) score_columns<dtype, Rows, 1>(stretch, column, end_page, query, scale, scores);
+}
+
+// Goes on with the chains of `Vectors` vectors of dimensions, from dimension `first`.
+template <Dtype dtype, int Rows, int Vectors>
+INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* weights, float* out, int stride) {
+  int token_bytes = round_up(stretch.head_size, kGroup) * size_of(dtype);
+  F sums[Rows][Vectors];
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < Vectors; ++v)
+      sums[r][v] = stretch.from ? load<F>(out + r * stride + first + v * kLanes) : F{};
+  int end = stretch.before(ceil_div(stretch.to, kPageTokens));
+  for (int index = stretch.before(stretch.from / kPageTokens); index < end; ++index) {
+    int page = stretch.page(index), token = std::max(0, stretch.from - page * kPageTokens);
+    int last = std::min(kPageTokens, stretch.to - page * kPageTokens);
+    const char* at = stretch.head.values(stretch.table[page]) + token * token_bytes + first * size_of(dtype);
+    const float* weight = weights + index * kPageScores + token;
+    for (const float* stop = weight + (last - token); weight != stop; ++weight, at += token_bytes) {
+      F value[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        if constexpr (dtype == Dtype::kBfloat16) value[v] = (v % 2 ? odd_of : even_of)(load<U>(at + v / 2 * kVectorBytes));
+        else if constexpr (dtype == Dtype::kFloat16) value[v] = load_halves(at + v * kVectorBytes / 2);
+        else value[v] = load<F>(at + v * kVectorBytes);
+        pin(value[v]);
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        F w = splat(weight[r * kPageTokens]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(value[v], w, sums[r][v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < Vectors; ++v) store(out + r * stride + first + v * kLanes, sums[r][v]);
+}
+
+// Adds each position's weighted value to the rows of `out`, in rising order.
+template <Dtype dtype, int Rows>
+void weigh_tile(const Stretch& stretch, const float* weights, float* out, int stride) {
+  int first = 0, end = round_up(stretch.head_size, 2 * kLanes);
+  // Few rows take more dimensions at once, to have enough chains in flight.
+  if constexpr (Rows <= kTileRows / 2 - (kLanes == 8 ? 1 : 0))
+    for (; first + 4 * kLanes <= end; first += 4 * kLanes)
+      weigh_dimensions<dtype, Rows, 4>(stretch, first, weights, out, stride);
+  for (; first < end; first += 2 * kLanes) weigh_dimensions<dtype, Rows, 2>(stretch, first, weights, out, stride);
+}
+
+}  // namespace isoserve

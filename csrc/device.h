@@ -1,0 +1,48 @@
+// What every operation works with: threads, memory and rows of float32.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "memory.h"
+#include "pool.h"
+
+namespace isoserve {
+
+enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+
+constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+// Widths are padded to this on every instruction set. It is also the size of a quantized group.
+constexpr int kGroup = 32;
+
+// Rows of activations. Each has room up to the next multiple of kGroup.
+struct Tensor {
+  float* data = nullptr;
+  int width = 0;
+
+  // The extra line keeps the rows of a wide tensor out of one cache set.
+  static size_t stride(int width) { return round_up(width, kGroup) + kLineBytes / sizeof(float); }
+  float* row(int index) const { return data + index * stride(width); }
+};
+
+struct Device {
+  explicit Device(int threads) : pool(threads), local(threads) {}
+  Device(const Device&) = delete;
+
+  Pool pool;
+  Arena weights;
+  // Both last for one operation.
+  Scratch shared;
+  std::vector<Scratch> local;
+};
+
+// {make<1>(), ..., make<Count>()}: one kernel for each number of rows, to be indexed by rows - 1.
+template <int Count, class Make>
+constexpr auto for_each_height(Make make) {
+  return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+    return std::array{make.template operator()<Index + 1>()...};
+  }(std::make_integer_sequence<int, Count>());
+}
+
+}  // namespace isoserve

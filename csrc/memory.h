@@ -1,0 +1,75 @@
+// Memory that the system commits as it is first touched, in huge pages where it allows them.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <new>
+
+#include "maths.h"
+
+namespace isoserve {
+
+class Mapping {
+ public:
+  explicit Mapping(size_t bytes) : bytes_(bytes + kHugePage) {
+    start_ = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start_ == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (bytes >= kHugePage) madvise(start_, bytes_, MADV_HUGEPAGE);
+#endif
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(start_, bytes_); }
+
+  template <class T = char>
+  T* data() const {
+    return reinterpret_cast<T*>(round_up(reinterpret_cast<uintptr_t>(start_), kHugePage));
+  }
+
+ private:
+  static constexpr size_t kHugePage = 2 << 20;
+  void* start_;
+  size_t bytes_;
+};
+
+// Lays weights end to end, so that small matrices share huge pages.
+class Arena {
+ public:
+  // Room for up to `bytes`. Only what `keep` names is used up.
+  char* open(size_t bytes) {
+    if (bytes > left_) {
+      left_ = std::max(bytes, size_t{1} << 30);
+      next_ = mappings_.emplace_back(left_).data();
+    }
+    return next_;
+  }
+
+  void keep(size_t bytes) { next_ += bytes, left_ -= bytes; }
+
+ private:
+  std::deque<Mapping> mappings_;
+  char* next_ = nullptr;
+  size_t left_ = 0;
+};
+
+// Working space that grows to the largest size asked of it. Growing loses the contents.
+class Scratch {
+ public:
+  template <class T = char>
+  T* get(size_t count) {
+    if (count * sizeof(T) > bytes_ || !mapping_) {
+      mapping_ = std::make_unique<Mapping>(2 * count * sizeof(T));
+      bytes_ = 2 * count * sizeof(T);
+    }
+    return mapping_->data<T>();
+  }
+
+ private:
+  std::unique_ptr<Mapping> mapping_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace isoserve

@@ -1,0 +1,112 @@
+#include "pool.h"
+
+#include <chrono>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace isoserve {
+namespace {
+
+#if defined(__x86_64__)
+constexpr uint64_t kFlushing = 0x9fc0;  // Flush to zero, denormals are zero, all exceptions masked.
+uint64_t get_mode() { return _mm_getcsr(); }
+void set_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+void relax() { _mm_pause(); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushing = 1 << 24;
+uint64_t get_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+void relax() { asm volatile("isb"); }
+#else
+#error "isoserve runs on x86-64 and 64-bit Arm"
+#endif
+
+// Spins through the gap between two operations, offers the core to others through the gap between two
+// steps, and then sleeps.
+void await_change(std::atomic<int>& value, int old) {
+  using namespace std::chrono;
+  for (auto start = steady_clock::now();;) {
+    for (int i = 0; i < 32; ++i, relax())
+      if (value.load(std::memory_order_acquire) != old) return;
+    auto waited = steady_clock::now() - start;
+    if (waited > 500us) return value.wait(old, std::memory_order_acquire);
+    if (waited > 20us) std::this_thread::yield();
+  }
+}
+
+}  // namespace
+
+FloatMode::FloatMode() : saved_(get_mode()) { set_mode(kFlushing); }
+FloatMode::~FloatMode() { set_mode(saved_); }
+
+Pool::Pool(int threads) : shares_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  stopping_ = true;
+  ++job_;
+  job_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void Pool::dispatch(int tasks) {
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  for (int thread = 0; thread < threads(); ++thread) {
+    uint64_t range = uint64_t(first_task(tasks, thread + 1)) << 32 | first_task(tasks, thread);
+    shares_[thread].range.store(range, std::memory_order_release);
+  }
+  ++job_;
+  job_.notify_all();
+  drain(0);
+  while (int left = unfinished_.load(std::memory_order_acquire)) await_change(unfinished_, left);
+  if (failure_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+}
+
+// A thread that comes late may claim a task of a newer job. That is safe, since it reads the work only
+// after the claim, and the work can't change until that task is counted.
+void Pool::drain(int thread) {
+  for (int i = 0; i < threads() && unfinished_.load(std::memory_order_relaxed); ++i) {
+    auto& range = shares_[(thread + i) % threads()].range;
+    int done = 0;
+    for (uint64_t seen = range.load(std::memory_order_relaxed); uint32_t(seen) < seen >> 32;) {
+      if (!range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
+      try {
+        call_(work_, int(uint32_t(seen)), thread);
+      } catch (...) {
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
+      ++done, ++seen;
+    }
+    if (done && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
+  }
+}
+
+void Pool::serve(int thread) {
+  FloatMode mode;
+  for (int seen = 0;;) {
+    await_change(job_, seen);
+    seen = job_;
+    if (stopping_) return;
+    drain(thread);
+  }
+}
+
+}  // namespace isoserve

@@ -1,0 +1,38 @@
+// From a row of logits to a token. A sampler keeps no state: it reads the sequence's tokens each time.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "batch.h"
+#include "memory.h"
+
+namespace isoserve {
+
+struct Choice {
+  // -1 if a logit isn't finite.
+  int token;
+  // If logprobs were asked for: the token itself, then the others.
+  std::vector<int> ids, ranks;
+  std::vector<float> values;
+};
+
+struct Sampler {
+  int prompt_length, min_tokens, top_k;
+  int64_t seed;
+  double temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
+  std::vector<std::pair<int, float>> logit_bias;
+  std::vector<int> stop_tokens;
+  std::optional<std::vector<int>> allowed_tokens;
+  std::vector<std::vector<int>> bad_words;
+  std::optional<int> logprobs, prompt_logprobs;
+  std::vector<int> logprob_tokens;
+  // Whether to report values after masks, penalties and cuts, and whether logits in place of logprobs.
+  bool processed, report_logits;
+
+  // Scores the next token of a prompt, or draws one. The logits, with room for whole groups, are used up.
+  Choice choose(float* logits, int vocabulary, const Row& row, Scratch& scratch) const;
+};
+
+}  // namespace isoserve

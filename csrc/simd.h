@@ -1,0 +1,267 @@
+// The thin vector layer: the only file that names an instruction. The sources are compiled once per
+// instruction set, and every function here gives the same value in each lane on all of them.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(ISOSERVE_AVX2) || defined(ISOSERVE_AVX512)
+#include <immintrin.h>
+#elif defined(ISOSERVE_NEON)
+#include <arm_neon.h>
+#else
+#define ISOSERVE_PORTABLE
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace isoserve {
+
+// A tile of kTileRows by two vectors leaves just enough registers for its operands.
+#if defined(ISOSERVE_AVX512)
+constexpr int kLanes = 16, kTileRows = 12;
+#define ISOSERVE_X86(name) _mm512_##name
+using Native = __m512i;
+#elif defined(ISOSERVE_AVX2)
+constexpr int kLanes = 8, kTileRows = 6;
+#define ISOSERVE_X86(name) _mm256_##name
+using Native = __m256i;
+#elif defined(ISOSERVE_NEON)
+constexpr int kLanes = 4, kTileRows = 12;
+#else
+constexpr int kLanes = 4, kTileRows = 6;
+#endif
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kLineBytes = 64;
+
+using F = float __attribute__((vector_size(kVectorBytes)));
+using I = int32_t __attribute__((vector_size(kVectorBytes)));
+using U = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+INLINE F splat(float value) { return value - F{}; }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Holds a value in a register at this point. Without it the compiler regroups integer sums, or loads
+// an operand once per use.
+template <class T>
+INLINE void pin([[maybe_unused]] T& value) {
+#if defined(ISOSERVE_X86)
+  asm("" : "+v"(value));
+#elif defined(ISOSERVE_NEON)
+  asm("" : "+w"(value));
+#endif
+}
+
+INLINE F fma(F a, F b, F c) {
+#if defined(ISOSERVE_X86)
+  return ISOSERVE_X86(fmadd_ps)(a, b, c);
+#elif defined(ISOSERVE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+INLINE F max(F a, F b) {
+#if defined(ISOSERVE_X86)
+  return ISOSERVE_X86(max_ps)(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+INLINE I max(I a, I b) { return a > b ? a : b; }
+INLINE F min(F a, F b) { return a < b ? a : b; }
+INLINE F abs(F a) { return F(U(a) & 0x7fffffff); }
+INLINE F to_float(I a) { return __builtin_convertvector(a, F); }
+INLINE I truncate(F a) { return __builtin_convertvector(a, I); }
+
+INLINE I lane_numbers() {
+  I numbers = {};
+  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance, class T>
+INLINE T exchange(T a) {
+#if defined(__clang__)
+  T result = {};
+  UNROLL for (int i = 0; i < kLanes; ++i) result[i] = a[i ^ Distance];
+  return result;
+#else
+  return __builtin_shuffle(a, lane_numbers() ^ Distance);
+#endif
+}
+
+// Combines the far halves first, then quarters, and so on.
+template <int Distance = kLanes / 2, class T, class Combine>
+INLINE auto fold(T a, Combine combine) {
+  a = combine(a, exchange<Distance>(a));
+  if constexpr (Distance > 1) return fold<Distance / 2>(a, combine);
+  else return a[0];
+}
+
+// One bit for each lane in which a >= b.
+INLINE unsigned lanes_at_least(F a, F b) {
+#if defined(ISOSERVE_AVX512)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+#elif defined(ISOSERVE_AVX2)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+#else
+  return fold((a >= b) & (1 << lane_numbers()), [](I x, I y) { return x | y; });
+#endif
+}
+
+// The low byte of each lane.
+INLINE void store_bytes(void* to, I a) {
+#if defined(ISOSERVE_AVX2)
+  __m256i bytes = _mm256_shuffle_epi8(Native(a), _mm256_set1_epi32(0x0c080400));
+  store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_set1_epi64x(4ll << 32))[0]);
+#else
+  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(a, Narrow));
+#endif
+}
+
+// float16.
+
+inline float half_to_float(uint16_t half) {
+  uint32_t sign = uint32_t(half >> 15) << 31, rest = half & 0x7fff;
+  uint32_t bits = rest < 0x400 ? std::bit_cast<uint32_t>(float(rest) * 0x1p-24f)
+                               : (rest << 13) + (rest < 0x7c00 ? 112u << 23 : 224u << 23);
+  return std::bit_cast<float>(sign | bits);
+}
+
+inline uint16_t float_to_half(float value) {
+#if defined(ISOSERVE_X86)
+  return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+  uint32_t bits = std::bit_cast<uint32_t>(value), sign = bits >> 31 << 15, rest = bits & 0x7fffffff;
+  if (rest >= 143u << 23) return sign | (rest > 0x7f800000 ? 0x7e00 : 0x7c00);
+  // Adding one half leaves the value, rounded to a multiple of 2^-24, in the low bits.
+  if (rest < 113u << 23) return sign | (std::bit_cast<uint32_t>(std::bit_cast<float>(rest) + 0.5f) & 0x7ff);
+  return sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+#endif
+}
+
+INLINE F load_halves(const char* from) {
+#if defined(ISOSERVE_AVX512)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(ISOSERVE_AVX2)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(ISOSERVE_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  F result = {};
+  for (int i = 0; i < kLanes; ++i) result[i] = half_to_float(load<uint16_t>(from + 2 * i));
+  return result;
+#endif
+}
+
+// bfloat16, which travels in pairs: the even element in a lane's low half, the odd one in its high half.
+
+INLINE F even_of(U pairs) { return F(pairs << 16); }
+INLINE F odd_of(U pairs) { return F(pairs & 0xffff0000); }
+
+// To nearest even. A NaN is kept apart, since the carry could turn it into a number.
+INLINE F round_to_bfloat16(F a) {
+  U bits = U(a);
+  return odd_of(a == a ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000);
+}
+
+#if defined(ISOSERVE_BF16)
+constexpr bool kPairDot = true;
+// Two fused multiply-adds, the odd elements first.
+INLINE F pair_dot(F a, F b, F sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#else
+constexpr bool kPairDot = false;
+F pair_dot(F a, F b, F sum);
+#endif
+
+// Bytes. Lookups and zips act within each run of 16.
+
+#if defined(ISOSERVE_X86)
+INLINE Bytes lookup(Bytes table, Bytes at) { return Bytes(ISOSERVE_X86(shuffle_epi8)(Native(table), Native(at))); }
+INLINE U zip_low(Bytes a, Bytes b) { return U(ISOSERVE_X86(unpacklo_epi8)(Native(a), Native(b))); }
+INLINE U zip_high(Bytes a, Bytes b) { return U(ISOSERVE_X86(unpackhi_epi8)(Native(a), Native(b))); }
+// Undoes the zips, for elements below 256.
+INLINE Bytes unzip(Shorts low, Shorts high) { return Bytes(ISOSERVE_X86(packus_epi16)(Native(low), Native(high))); }
+#elif defined(ISOSERVE_NEON)
+INLINE Bytes lookup(Bytes table, Bytes at) { return vqtbl1q_u8(table, at); }
+INLINE U zip_low(Bytes a, Bytes b) { return U(vzip1q_u8(a, b)); }
+INLINE U zip_high(Bytes a, Bytes b) { return U(vzip2q_u8(a, b)); }
+INLINE Bytes unzip(Shorts low, Shorts high) { return vuzp1q_u8(Bytes(low), Bytes(high)); }
+#else
+inline Bytes lookup(Bytes table, Bytes at) {
+  for (int i = 0; i < 16; ++i) at[i] = table[at[i]];
+  return at;
+}
+inline U zip_from(int first, Bytes a, Bytes b) {
+  Shorts result = {};
+  for (int i = 0; i < 8; ++i) result[i] = a[first + i] | b[first + i] << 8;
+  return U(result);
+}
+inline U zip_low(Bytes a, Bytes b) { return zip_from(0, a, b); }
+inline U zip_high(Bytes a, Bytes b) { return zip_from(8, a, b); }
+inline Bytes unzip(Shorts low, Shorts high) {
+  Bytes result = {};
+  for (int i = 0; i < 8; ++i) result[i] = low[i], result[8 + i] = high[i];
+  return result;
+}
+#endif
+
+// Integer dot products: each lane adds four products of a weight byte and a signed input byte.
+
+#if defined(ISOSERVE_NEON)
+constexpr int kInt8Offset = 0;
+#else
+constexpr int kInt8Offset = 128;  // x86 wants one unsigned side.
+#endif
+
+// Exact only while each pair of inputs sums to at most 128 in size: vpmaddubsw saturates past that.
+INLINE I quad_dot(U weights, U inputs, I sum) {
+#if defined(ISOSERVE_VNNI)
+  return I(_mm512_dpbusd_epi32(Native(sum), Native(weights), Native(inputs)));
+#elif defined(ISOSERVE_X86)
+  Native pairs = ISOSERVE_X86(maddubs_epi16)(Native(weights), Native(inputs));
+  return sum + I(ISOSERVE_X86(madd_epi16)(pairs, ISOSERVE_X86(set1_epi16)(1)));
+#elif defined(ISOSERVE_NEON)
+  return vdotq_s32(sum, int8x16_t(weights), int8x16_t(inputs));
+#else
+  UNROLL for (int i = 0; i < 4; ++i) sum += I(weights >> 8 * i & 255) * (I(inputs << (24 - 8 * i)) >> 24);
+  return sum;
+#endif
+}
+
+// The same for weights below 16. Up to eight of them, from zero, may go into one finish_small_dots.
+#if defined(ISOSERVE_X86) && !defined(ISOSERVE_VNNI)
+INLINE I small_dot(U weights, U inputs, I sum) {
+  return I(Shorts(sum) + Shorts(ISOSERVE_X86(maddubs_epi16)(Native(weights), Native(inputs))));
+}
+INLINE I finish_small_dots(I sum) { return I(ISOSERVE_X86(madd_epi16)(Native(sum), ISOSERVE_X86(set1_epi16)(1))); }
+#else
+INLINE I small_dot(U weights, U inputs, I sum) { return quad_dot(weights, inputs, sum); }
+INLINE I finish_small_dots(I sum) { return sum; }
+#endif
+
+}  // namespace isoserve

@@ -1,0 +1,203 @@
+// The inner loops of Linear. A tile multiplies a few rows by a stretch of a panel, and keeps each
+// output's chain in one lane of one register.
+#pragma once
+
+#include "matrix.h"
+
+namespace isoserve {
+
+// Where a tile stands in one panel, and what it prefetches as it goes.
+struct Cursor {
+  const char* at;
+  const char* ahead;
+  size_t ahead_step;
+  // For compressed panels: the next plain block, and the entry that named it.
+  const char *panel, *plain, *entry;
+
+  Cursor() = default;
+  Cursor(const char* start, Format format) : at(start), ahead(start), ahead_step(0), panel(start), plain(), entry() {
+    if (format != Format::kCompressed) return;
+    at += load<CompressedHeader>(start).first_block;
+    entry = start + sizeof(CompressedHeader);
+    plain = start + load<uint32_t>(entry);
+  }
+
+  template <int Count>
+  INLINE void prefetch_some() {
+    UNROLL for (int i = 0; i < Count; ++i) prefetch(ahead), ahead += ahead_step;
+  }
+};
+
+struct Pass {
+  // The tile's rows, interleaved: by block for floats, by group for integers.
+  const char* inputs;
+  int groups;
+  // The chains, as [panel][row][2], with `stride` vectors to a panel. Fresh ones start from zero.
+  F* sums;
+  int stride;
+  bool fresh;
+  // Where a leading tile leaves the weights that it has unpacked, for the tiles that follow.
+  F* unpacked;
+};
+
+using TileKernel = void (*)(Cursor*, const Pass&);
+
+// With so few rows, a tile spans several panels to have enough chains in flight.
+constexpr int kFewRows = 2, kFewRowsPanels = kGroup / kPanel;
+// Unpacking takes registers, so a leading tile is shorter. From kSharingRows up, others may follow it.
+constexpr int kLeadRows = kTileRows * 2 / 3, kSharingRows = std::max(kFewRows + 1, kLeadRows / 2);
+
+constexpr bool is_bfloat16(Format format) { return format == Format::kBfloat16 || format == Format::kCompressed; }
+// Whether a multiplication takes a pair of inputs at once.
+constexpr bool in_pairs(Format format) { return kPairDot && is_bfloat16(format); }
+
+// Reads a panel block by block. use(step, left, right) gets the weights in the order of the chain.
+template <Format format>
+struct Reader {
+  static constexpr int kSteps = in_pairs(format) ? kBlock / 2 : kBlock;
+  static constexpr int kLines = ceil_div(group_bytes(format) / (kGroup / kBlock), kLineBytes);
+  Cursor cursor;
+  Bytes table;
+
+  INLINE void open(const Cursor& from) {
+    cursor = from;
+    if constexpr (format == Format::kCompressed) {
+      U words = {};
+      UNROLL for (int i = 0; i < kLanes; ++i) words[i] = load<uint32_t>(from.panel + i % 4 * 4);
+      table = Bytes(words);
+    }
+  }
+
+  template <class T>
+  INLINE T next() {
+    cursor.at += sizeof(T);
+    return load<T>(cursor.at - sizeof(T));
+  }
+
+  // Split gives single inputs even where pairs could be multiplied as they are.
+  template <bool Split = !in_pairs(format), class Use>
+  INLINE void block(Use use) {
+    if constexpr (is_bfloat16(format)) {
+      U pairs[4];
+      if (format == Format::kCompressed && __builtin_expect(cursor.at != cursor.plain, true)) {
+        U codes = next<U>();
+        UNROLL for (int half = 0; half < 2; ++half) {
+          Bytes low = next<Bytes>(), high = lookup(table, Bytes(codes >> 4 * half & 0x0f0f0f0f));
+          pairs[2 * half] = zip_low(low, high), pairs[2 * half + 1] = zip_high(low, high);
+        }
+      } else {
+        UNROLL for (U& pair : pairs) pair = next<U>();
+        if (format == Format::kCompressed) cursor.plain = cursor.panel + load<uint32_t>(cursor.entry += 4);
+      }
+      UNROLL for (int half = 0; half < 2; ++half) {
+        U left = pairs[2 * half], right = pairs[2 * half + 1];
+        if constexpr (Split) use(2 * half, odd_of(left), odd_of(right)), use(2 * half + 1, even_of(left), even_of(right));
+        else use(half, F(left), F(right));
+      }
+    } else {
+      UNROLL for (int step = 0; step < kBlock; ++step) {
+        if constexpr (format == Format::kFloat16) {
+          use(step, load_halves(cursor.at), load_halves(cursor.at + kVectorBytes / 2));
+          cursor.at += kVectorBytes;
+        } else {
+          F left = next<F>();
+          use(step, left, next<F>());
+        }
+      }
+    }
+  }
+};
+
+// A following tile finds its weights in the first-level cache, and only keeps the prefetches going.
+constexpr int kFollowerLines = kLanes == 16 ? 2 : 1;
+
+template <Format format, int Rows, bool Leads>
+void float_tile(Cursor* cursors, const Pass& pass) {
+  constexpr int kPanels = Leads && Rows <= kFewRows ? kFewRowsPanels : 1, kSteps = Reader<format>::kSteps;
+  Reader<format> readers[kPanels];
+  F sums[kPanels][Rows][2];
+  UNROLL for (int p = 0; p < kPanels; ++p) {
+    readers[p].open(cursors[p]);
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int side = 0; side < 2; ++side)
+        sums[p][r][side] = pass.fresh ? F{} : pass.sums[p * pass.stride + 2 * r + side];
+  }
+  F* unpacked = pass.unpacked;
+  auto* x = reinterpret_cast<const float*>(pass.inputs);
+  for (const float* end = x + pass.groups * (kGroup / kBlock) * Rows * kSteps; x != end; x += Rows * kSteps) {
+    UNROLL for (int p = 0; p < kPanels; ++p) {
+      readers[p].cursor.template prefetch_some<Leads ? Reader<format>::kLines : kFollowerLines>();
+      readers[p].block([&](int step, F left, F right) INLINED {
+        if constexpr (Rows > 1) pin(left), pin(right);
+        if constexpr (Leads && Rows >= kSharingRows) *unpacked++ = left, *unpacked++ = right;
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          F input = splat(x[r * kSteps + step]), *sum = sums[p][r];
+          if constexpr (in_pairs(format)) sum[0] = pair_dot(left, input, sum[0]), sum[1] = pair_dot(right, input, sum[1]);
+          else sum[0] = fma(left, input, sum[0]), sum[1] = fma(right, input, sum[1]);
+        }
+      });
+    }
+  }
+  F* out = pass.sums;
+  int stride = pass.stride;
+  UNROLL for (int p = 0; p < kPanels; ++p) {
+    cursors[p] = readers[p].cursor;
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int side = 0; side < 2; ++side) out[p * stride + 2 * r + side] = sums[p][r][side];
+  }
+}
+
+// One group of one row, quantized.
+struct InputGroup {
+  int8_t levels[kGroup];
+  float scale;
+  // Takes the weights' offset back out of the sum.
+  int32_t correction;
+};
+
+template <Format format>
+constexpr int kIntegerLines = ceil_div(group_bytes(format), kLineBytes);
+
+// Sums each group exactly, then chains the scaled groups in rising order.
+template <Format format, int Rows>
+void integer_tile(Cursor* cursors, const Pass& pass) {
+  constexpr bool kBytes = format == Format::kInt8;
+  constexpr int kQuads = kGroup / 4, kLines = kIntegerLines<format>;
+  Cursor cursor = *cursors;
+  F* __restrict sums = pass.sums;
+  if (pass.fresh) UNROLL for (int i = 0; i < 2 * Rows; ++i) sums[i] = F{};
+  auto* x = reinterpret_cast<const InputGroup*>(pass.inputs);
+  for (auto* end = x + pass.groups * Rows; x != end; x += Rows, cursor.at += group_bytes(format)) {
+    I dots[Rows][2];
+    UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = I{} + (kBytes ? x[r].correction : 0);
+    cursor.prefetch_some<kLines % kQuads>();
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      cursor.prefetch_some<kLines / kQuads>();
+      U weights[2];
+      UNROLL for (int side = 0; side < 2; ++side) {
+        if constexpr (kBytes) weights[side] = load<U>(cursor.at + (1 + 2 * quad + side) * kVectorBytes);
+        else weights[side] = load<U>(cursor.at + (1 + quad) * kVectorBytes) >> 4 * side & 0x0f0f0f0f;
+        pin(weights[side]);
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        U inputs = U{} + load<uint32_t>(x[r].levels + 4 * quad);
+        UNROLL for (int side = 0; side < 2; ++side) {
+          I dot = kBytes ? quad_dot(weights[side], inputs, dots[r][side]) : small_dot(weights[side], inputs, dots[r][side]);
+          pin(dot);
+          dots[r][side] = dot;
+        }
+      }
+    }
+    U packed = load<U>(cursor.at);
+    F scales[2] = {even_of(packed), odd_of(packed)};
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int side = 0; side < 2; ++side) {
+        I dot = kBytes ? dots[r][side] : finish_small_dots(dots[r][side]) + x[r].correction;
+        sums[2 * r + side] = fma(to_float(dot), scales[side] * x[r].scale, sums[2 * r + side]);
+      }
+    }
+  }
+  *cursors = cursor;
+}
+
+}  // namespace isoserve

@@ -1,0 +1,1 @@
+"""Devices that run models. Models see only the protocols in `base`."""

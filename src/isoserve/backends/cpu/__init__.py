@@ -1,0 +1,1 @@
+"""The CPU back end: a thin layer over the native kernels."""

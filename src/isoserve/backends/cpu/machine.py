@@ -1,0 +1,61 @@
+"""The cores and memory that this process may use, within its container's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from isoserve.errors import SetupError
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The process's cgroup and its ancestors, whose limits all apply, in either version's layout."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                yield from (root / "sys/fs/cgroup" / controllers / path for path in (own, *own.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The files' numbers, or none if a file is missing or says `max`."""
+    try:
+        return [int(word) for file in files for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def bind_cores(cores: tuple[int, ...]) -> None:
+    """Confines the calling thread, and so the threads that it starts."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise SetupError("This system can't bind threads to cores; unset VLLM_CPU_OMP_THREADS_BIND.")
+    allowed = os.sched_getaffinity(0)
+    if missing := sorted(set(cores) - allowed):
+        raise SetupError(
+            f"Core {missing[0]} isn't available; choose VLLM_CPU_OMP_THREADS_BIND from {sorted(allowed)}."
+        )
+    os.sched_setaffinity(0, cores)
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each physical core, since two threads on one core share its FMA units and caches."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    siblings = (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
+    threads = len({file.read_text() if file.exists() else file for file in siblings})
+    for group in _cgroups("cpu", root):
+        quota = _numbers(group / "cpu.max") or _numbers(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        )
+        if quota and quota[0] > 0:
+            threads = min(threads, math.ceil(quota[0] / quota[1]))
+    return threads
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    """In bytes: the machine's memory, or the container's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups("memory", root):
+        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(limits)

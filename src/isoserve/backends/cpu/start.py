@@ -1,0 +1,53 @@
+"""Starts the CPU back end on the fastest kernels that prove to give the portable kernels' bits."""
+
+import logging
+
+import numpy as np
+
+from isoserve.backends.base import Backend, CacheShape, Format, Norm, Operations, Report
+from isoserve.backends.cpu import kernels, machine
+from isoserve.backends.cpu.backend import CpuBackend
+from isoserve.config import Config
+from isoserve.errors import SetupError
+from isoserve.request import Sampling
+
+logger = logging.getLogger("isoserve")
+
+
+def _probe(instruction_set: str, format: Format) -> list[dict[int, Report]]:
+    """The logits of a one-layer toy, for a prompt and then for one token."""
+    backend = CpuBackend(instruction_set, 1)
+    values = (np.arange(96 * 32, dtype=np.float32) ** 2 % 1021 - 510).reshape(96, 32) / 1000
+    weights = backend.linear([values], format, bias=None, gated=False)
+    norm = Norm(np.ones(32, np.float32), 1e-5)
+
+    def forward(ops: Operations) -> None:
+        qkv = ops.linear(ops.embed(weights), weights, norm=norm)
+        angles = ops.angles(np.abs(values[0, :16]))
+        x = ops.attention(qkv, angles, layer=0, heads=1, scale=0.2, wanted_only=True)
+        ops.sample(x, weights, norm=norm)
+
+    program = backend.record(forward, CacheShape(1, 1, 32, "bfloat16"), pages=2, max_rows=32)
+    batch = backend.batch(1, 32)
+    batch.tokens[0], batch.pages[0] = np.arange(32), np.arange(2)
+    batch.bind(0, Sampling(max_tokens=1, logprobs=96), 1, "raw_logits")
+    return [program.run(batch, [rows])[1] for rows in ((0, 0, 20, 2), (0, 20, 1, 1))]
+
+
+def _agrees(instruction_set: str, format: Format) -> bool:
+    return _probe(instruction_set, format) == _probe("portable", format)
+
+
+def start_backend(config: Config, format: Format) -> Backend:
+    if config.cores:
+        machine.bind_cores(config.cores)
+    threads = config.threads or (len(config.cores) if config.cores else machine.default_threads())
+    forced = kernels.forced()
+    for name in [forced] if forced else kernels.instruction_sets():
+        if _agrees(name, format):
+            try:
+                return CpuBackend(name, threads)
+            except RuntimeError as error:
+                raise SetupError(f"Can't start {threads} threads ({error}); lower --threads.") from error
+        logger.warning("The %s kernels give other bits on this processor, so they aren't used.", name)
+    raise SetupError(f"The {forced} kernels give other bits on this processor; unset ISOSERVE_ISA.")

@@ -1,0 +1,1 @@
+"""Scheduling, caching and the step loop."""

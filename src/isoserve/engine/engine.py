@@ -1,0 +1,131 @@
+"""The step loop: plan, run, record."""
+
+from typing import Literal
+
+from isoserve.backends.base import NOT_FINITE, Report
+from isoserve.config import Config
+from isoserve.engine.sequence import Sequence, Span
+from isoserve.engine.setup import build
+from isoserve.request import Logprobs, Output, Request, Stats, Step
+
+_NOT_FINITE = "The model gave a logit that isn't finite; check the weights, or try --dtype bfloat16."
+
+
+class Engine:
+    """Trusts its requests: the front end has validated them. Not for use from two threads at once."""
+
+    def __init__(self, config: Config) -> None:
+        parts = build(config)
+        self.info, self.scheduler, self.runner = parts.info, parts.scheduler, parts.runner
+        self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
+        self._reported_preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.sequences)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def abort(self, id: int) -> None:
+        self.scheduler.remove(id)
+
+    def stats(self) -> Stats:
+        scheduler, running = self.scheduler, len(self.scheduler.running)
+        usage = 1 - scheduler.pool.available / scheduler.pool.size
+        return Stats(running=running, waiting=len(scheduler.sequences) - running, cache_usage=usage)
+
+    def reset_prefix_cache(self, preempt_running: bool = False) -> bool:
+        """False if requests are running and may not be preempted."""
+        while preempt_running and self.scheduler.running:
+            self.scheduler.preempt()
+        if self.scheduler.running:
+            return False
+        self.scheduler.pool.forget()
+        return True
+
+    def step(self) -> Step:
+        spans = self.scheduler.plan()
+        rows = sum(span.count for span in spans)
+        if self.drafter:
+            # A step costs one read of the weights plus its rows, and a kept guess saves one row's share.
+            self.drafter.draft(spans, self.scheduler.reserve_draft, rows / (self._rows_per_read + rows))
+        tokens, reports = self.runner.run(spans) if spans else ([], {})
+
+        outputs, first = [], 0
+        drafts = draft_tokens = accepted = 0
+        for span in spans:
+            end = first + span.wanted
+            output = self._record(span, tokens, reports, first, end)
+            first = end
+            if output:
+                outputs.append(output)
+                if span.draft:
+                    drafts += 1
+                    draft_tokens += len(span.draft)
+                    accepted += max(0, len(output.token_ids) - 1)
+
+        stats = self.stats()
+        stats.rows = rows + draft_tokens
+        stats.drafts, stats.draft_tokens, stats.accepted_tokens = drafts, draft_tokens, accepted
+        stats.preemptions = self.scheduler.preemptions - self._reported_preemptions
+        self._reported_preemptions = self.scheduler.preemptions
+        return Step(outputs, stats)
+
+    def _record(
+        self, span: Span, tokens: list[int], reports: dict[int, Report], row: int, end: int
+    ) -> Output | None:
+        """Takes in the span's wanted rows, `row` to `end`."""
+        sequence, computed = span.sequence, span.start + span.count
+        new: list[int] = []
+        reason: Literal["stop", "length", "error"] | None = None
+        scores = sequence.scores
+        while scores is not None and row < end and len(scores) < sequence.prompt_length - 1:
+            if tokens[row] == NOT_FINITE:
+                return self._output(sequence, [], None, "error")
+            scores.append(Logprobs(*reports[row]))
+            row += 1
+        if row == end:
+            self.scheduler.advance(sequence, computed)
+            return None
+
+        if len(sequence.tokens) >= sequence.max_length:
+            reason = "length"
+        # Each row counts only if every guess before it was right.
+        while not reason and (
+            not new or (len(new) <= len(span.draft) and new[-1] == span.draft[len(new) - 1])
+        ):
+            token = tokens[row + len(new)]
+            if token == NOT_FINITE:
+                reason = "error"
+                break
+            new.append(token)
+            sequence.tokens.append(token)
+            if token in sequence.stop_tokens:
+                reason = "stop"
+            elif len(sequence.tokens) == sequence.max_length:
+                reason = "length"
+        if self.drafter:
+            self.drafter.learn(span, new)
+        self.scheduler.advance(sequence, computed + max(0, len(new) - 1))
+        logprobs = None
+        if sequence.request.sampling.logprobs is not None:
+            logprobs = [Logprobs(*reports[row + i]) for i in range(len(new))]
+        return self._output(sequence, new, logprobs, reason)
+
+    def _output(
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        logprobs: list[Logprobs] | None,
+        reason: Literal["stop", "length", "error"] | None,
+    ) -> Output:
+        id, error = sequence.request.id, _NOT_FINITE if reason == "error" else None
+        if reason:
+            self.scheduler.remove(id)
+        if sequence.answered:
+            return Output(id, tokens, logprobs, reason, error)
+        scores, sequence.scores, sequence.answered = sequence.scores, None, True
+        return Output(
+            id, tokens, logprobs, reason, error, scores, sequence.cached_tokens, sequence.queued_seconds
+        )

@@ -1,0 +1,63 @@
+"""How long a sequence may be, and how many pages the cache has."""
+
+from isoserve.config import PAGE_SIZE, Config
+from isoserve.errors import SetupError
+
+_GIB = 2**30
+# For Python, the tokenizer and activations.
+_OVERHEAD_BYTES = 400 * 2**20
+
+
+def _size(count: int) -> str:
+    return f"{count / _GIB:.1f} GiB" if count >= _GIB else f"{count / 2**20:.3g} MiB"
+
+
+def context_length(config: Config, model_limit: int) -> int:
+    asked = config.max_model_len
+    if asked is None or asked == -1:
+        return model_limit
+    if asked > model_limit and not config.allow_long_max_model_len:
+        raise SetupError(
+            f"--max-model-len {asked} is more than the model's {model_limit}; "
+            "lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1."
+        )
+    return asked
+
+
+def size_cache(
+    config: Config, length: int, *, page_bytes: int, weight_bytes: int, memory: int
+) -> tuple[int, int]:
+    """The number of pages, and the context length, which shrinks to fit only if the user said so."""
+    left = memory - weight_bytes - _OVERHEAD_BYTES
+    if left <= 0:
+        raise SetupError(
+            f"The weights need {_size(weight_bytes)} and the server {_size(_OVERHEAD_BYTES)}, but there is "
+            f"only {_size(memory)} of memory; use a smaller model or --quantization int8."
+        )
+    context_pages = -(-length // PAGE_SIZE)
+    if config.num_gpu_blocks_override is not None:
+        flag, pages = (
+            "--num-gpu-blocks-override",
+            config.num_gpu_blocks_override * config.block_size // PAGE_SIZE,
+        )
+    elif config.kv_cache_memory_bytes is not None:
+        flag, pages = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes // page_bytes
+    elif config.gpu_memory_utilization is not None:
+        share = int(memory * config.gpu_memory_utilization) - weight_bytes - _OVERHEAD_BYTES
+        flag, pages = "--gpu-memory-utilization", max(0, share) // page_bytes
+    else:
+        wanted = min(max(4 * _GIB // page_bytes, 2 * context_pages), config.max_num_seqs * context_pages)
+        flag, pages = "--kv-cache-memory-bytes", min(wanted, left // 2 // page_bytes)
+    if pages * page_bytes > left:
+        raise SetupError(
+            f"The cache would take {_size(pages * page_bytes)}, but only {_size(left)} of memory is left "
+            f"beside the weights; lower {flag}."
+        )
+    if config.max_model_len == -1 and pages:
+        length = min(length, pages * PAGE_SIZE)
+    elif pages < context_pages:
+        raise SetupError(
+            f"The cache holds {pages * PAGE_SIZE} tokens, and one request of {length} needs "
+            f"{_size(context_pages * page_bytes)}; raise {flag} or lower --max-model-len."
+        )
+    return pages, length

@@ -1,0 +1,1 @@
+"""Model families: shared blocks, then one short file for each `model_type`."""

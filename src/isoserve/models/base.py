@@ -1,0 +1,40 @@
+"""What the engine asks of a model family."""
+
+from typing import Annotated, Any, Protocol, TypeVar
+
+import msgspec
+
+from isoserve.backends.base import CacheShape, Dtype, Operations
+from isoserve.errors import SetupError
+from isoserve.weights.loader import Loader
+
+Size = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
+Length = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+T = TypeVar("T")
+
+
+def parse(fields: dict[str, Any], into: type[T]) -> T:
+    """The fields of `config.json` that `into` names. A null counts as absent."""
+    try:
+        return msgspec.convert({key: value for key, value in fields.items() if value is not None}, into)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"The model's config is invalid ({error}); repair config.json.") from error
+
+
+class Model(Protocol):
+    """Made from the config alone, so that sizes can be checked before any weight is read."""
+
+    vocab_size: int
+    max_length: int
+    parameters: int
+    # Everything but the weights that decides the logits.
+    identity: str
+
+    def __init__(self, fields: dict[str, Any]) -> None: ...
+
+    def cache_shape(self, dtype: Dtype) -> CacheShape: ...
+
+    def load(self, loader: Loader) -> None: ...
+
+    def forward(self, ops: Operations) -> None: ...
