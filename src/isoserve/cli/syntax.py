@@ -151,7 +151,10 @@ def _file_arguments(path: Path) -> list[str]:
         raise SetupError(f"--config takes a .yaml or .yml file, not {str(path)!r}.")
     try:
         # Given bytes, PyYAML reads the byte order mark.
-        entries = yaml.safe_load(path.read_bytes())
+        data = path.read_bytes()
+        entries = yaml.safe_load(data)
+        # The same with every value as typed: the key 0123 isn't 83, nor the name 3.10 the number 3.1.
+        typed = yaml.load(data, yaml.BaseLoader)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = str(error)
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
@@ -170,16 +173,19 @@ def _file_arguments(path: Path) -> list[str]:
         flag = spelled(name) + dot + keys
         if name == "config":
             raise SetupError(f"{str(path)!r} can't name another config file; merge them.")
-        if value is None or (value == [] and _KINDS.get(name) != "json"):
+        kind = "json" if dot else _KINDS.get(name)
+        if value is None or (value == [] and kind != "json"):
             continue
-        if not dot and _KINDS.get(name) == "switch" and str(value).lower() in ("true", "false"):
-            arguments.append(flag if str(value).lower() == "true" else spelled("no_" + name))
-        elif not dot and isinstance(value, bool):
-            arguments += [flag] if value else []
-        elif not dot and isinstance(value, list) and _KINDS.get(name) != "json":
-            arguments += [flag, *map(_as_text, value)]
-        else:
+        if kind == "json" or isinstance(value, dict):
             arguments.append(f"{flag}={_as_text(value)}")
+        elif kind == "switch" and str(value).lower() in ("true", "false"):
+            arguments.append(flag if str(value).lower() == "true" else spelled("no_" + name))
+        elif isinstance(value, bool) and kind != "values":
+            arguments += [flag] if value else []
+        elif isinstance(value, list):
+            arguments += [flag, *map(_as_text, typed.get(key, value))]
+        else:
+            arguments.append(f"{flag}={typed.get(key, value)}")
     return arguments
 
 

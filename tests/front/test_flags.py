@@ -1,0 +1,181 @@
+"""The command line's syntax, and what it says when it can't start."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from front.harness import COMMAND
+from isoserve import SetupError
+from isoserve.cli.syntax import parse_config
+from isoserve.config import Config, ServerConfig, Speculation, TextConfig
+from isoserve.flags import BUILT
+
+
+def parse(line: str, *more: str) -> Config:
+    return parse_config("isoserve serve", [*line.split(), *more])
+
+
+@pytest.mark.parametrize(
+    ("line", "field", "value"),
+    [
+        ("m --max_model_len=4k", "max_model_len", 4000),
+        ("--max-model-len 4K m", "max_model_len", 4096),
+        ("--model m --max-model-len 25.6k", "max_model_len", 25600),
+        ("m --max-model-len -1", "max_model_len", -1),
+        ("m --max-model-len auto", "max_model_len", -1),
+        ("m --kv-cache-mem 2G", "kv_cache_memory_bytes", 2 << 30),
+        ("m --device-memory-utilization 0.5", "gpu_memory_utilization", 0.5),
+        ("m --no-enable-prefix-caching", "enable_prefix_caching", False),
+        ("m --dtype float32 --dtype half", "dtype", "float16"),
+        ("m -q int4", "quantization", "int4"),
+        ("m --load-format dummy", "load_format", "dummy"),
+        ("m --max-num-batched-tokens 16", "max_num_seqs", 16),
+        ("m --hf-overrides.a.b_c 1 --hf_overrides.d=2K", "hf_overrides", {"a": {"b_c": 1}, "d": 2048}),
+        ('m --hf-overrides {"a":[1]} --hf-overrides.a+ 2,x', "hf_overrides", {"a": [1, 2, "x"]}),
+        ("m --rope-theta 5", "hf_overrides", {"rope_theta": 5.0}),
+        ("m -sc.method none", "speculation", Speculation("none")),
+        ("m --spec-model d --spec-tokens 3", "speculation", Speculation("draft_model", "d", 3)),
+        ('m -sc {"method":"eagle","model":"d"}', "speculation", Speculation("ngram")),
+        ('m -sc {"prompt_lookup_max":4}', "speculation", Speculation("ngram", None, None, 4, 4)),
+        ("m -tp 1 --device cpu --no-enable-lora -O3 -cc.mode 3 --mm-encoder-tp-mode data", "model", "m"),
+    ],
+)
+def test_syntax(line, field, value):
+    assert getattr(parse(line), field) == value
+
+
+def test_every_built_flag_lands_somewhere():
+    shorthands = {
+        "rope_scaling",
+        "rope_theta",
+        "speculative_config",
+        "spec_method",
+        "spec_model",
+        "spec_tokens",
+    }
+    fields = {name for struct in (Config, TextConfig, ServerConfig) for name in struct.__struct_fields__}
+    assert BUILT.keys() - fields == shorthands
+
+
+def test_no_ops_get_one_line(caplog):
+    config = parse("m --max-model-len 4096 --max-seq-len 10 --max-num-batched-tokens 40960 --enforce-eager")
+    assert (config.max_model_len, config.max_num_seqs, config.max_num_batched_tokens) == (4096, 128, 40960)
+    (line,) = caplog.messages
+    assert all(flag in line for flag in ("--max-seq-len-to-capture", "--enforce-eager", "--max-num-seqs"))
+
+
+def test_all_refusals_come_at_once():
+    with pytest.raises(SetupError) as caught:
+        parse("--nope 3 m --tensor-parallel-size 8 --decode-context-parallel 8 --enable-lora -q awq --x.y 1")
+    for name in (
+        "--nope",
+        "--tensor-parallel-size",
+        "--decode-context-parallel-size",
+        "--enable-lora",
+        "awq",
+        "--x",
+    ):
+        assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("", "Name a model"),
+        ("m extra", "extra"),
+        ("m --max-num 3", "--max-num-seqs"),
+        ("m --port", "--port"),
+        ("m --port 70000", "65535"),
+        ("m --dtype int8", "bfloat16"),
+        ("m --max-model-len 1.5K", "--max-model-len"),
+        ("m --max-model-len 0", "--max-model-len"),
+        ("m --threads 0", "--threads"),
+        ("m --gpu-memory-utilization nan", "--gpu-memory-utilization"),
+        ("m --hf-overrides {a", "JSON"),
+        ("m --hf-overrides [1]", "JSON object"),
+        ("m --hf-overrides.a 1 --hf-overrides.a.b 2", "--hf-overrides.a.b"),
+        ("m --port.a 1", "dotted"),
+        ("m --spec-method draft_model", "--spec-model"),
+        ("m --max-num-seqs 8 --max-num-batched-tokens 4", "at least --max-num-seqs"),
+        ("m --api-key=", "empty"),
+        ("m --config a.json", ".yaml"),
+        ("m --config missing.yaml", "missing.yaml"),
+    ],
+)
+def test_bad_flags(line, said):
+    with pytest.raises(SetupError, match=said):
+        parse(line)
+
+
+YAML = """model: from-file
+port: 8123
+max_model_len: 4k
+enable-prefix-caching: false
+enforce-eager: true
+served-model-name: [a, 3.10]
+api-key: 0123
+allowed-origins: ["https://app.example"]
+hf-overrides: {a: 1, b: 2}
+"""
+
+
+@pytest.mark.parametrize(
+    "data", [YAML.encode(), YAML.strip().replace("\n", "\r\n\r\n").encode("utf-8-sig"), YAML.encode("utf-16")]
+)
+def test_config_file(tmp_path, data):
+    (file := tmp_path / "flags.yaml").write_bytes(data)
+    config = parse("--port 9 --hf-overrides.b 3 --config", str(file))
+    assert (config.model, config.max_model_len, config.enable_prefix_caching) == ("from-file", 4000, False)
+    assert config.hf_overrides == {"a": 1, "b": 3}
+    assert config.server == ServerConfig(
+        port=9, served_model_name=("a", "3.10"), api_key=("0123",), allowed_origins=("https://app.example",)
+    )
+    assert parse("typed --config", str(file)).model == "typed"
+
+
+def test_environment(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "from-env")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "2")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0-2,5|6-7")
+    config = parse("m --kv-cache-memory-bytes 1G")
+    assert (config.server.api_key, config.kv_cache_memory_bytes, config.cores) == (
+        ("from-env",),
+        2 << 30,
+        (0, 1, 2, 5),
+    )
+    assert parse("m --api-key typed").server.api_key == ("typed",)
+
+
+def fails(*arguments: str) -> str:
+    result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_setup_failures_are_one_line(tiny_model, tmp_path, monkeypatch):
+    serve = ("serve", "--host", "127.0.0.1", "--port")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another --port" in fails(*serve, str(taken.getsockname()[1]), tiny_model)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "check the name" in fails(*serve, "0", "nobody/no-such-model")
+    assert "--chat-template" in fails(*serve, "0", tiny_model, "--chat-template", "{% if %}")
+    assert "TLS" in fails(*serve, "0", tiny_model, "--ssl-certfile", str(tmp_path / "none.pem"))
+
+    broken = Path(shutil.copytree(tiny_model, tmp_path / "broken"))
+    (weights,) = broken.glob("*.safetensors")
+    weights.write_bytes(weights.read_bytes()[:1000])
+    assert weights.name in fails(*serve, "0", str(broken))
+    (broken / "generation_config.json").write_text(json.dumps({"temperature": 9}))
+    assert "--override-generation-config" in fails(*serve, "0", str(broken))
+
+
+def test_importing_the_package_is_light():
+    code = "import sys, isoserve; isoserve.SamplingParams(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"numpy", "transformers", "torch", "zmq", "tokenizers"} & set(loaded.split())

@@ -1,0 +1,133 @@
+"""The server's processes: crashes, hangs, disconnects, memory and idling."""
+
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from front.harness import EXACT, Server, bits, gone, wait_for
+
+LONG = {"prompt": [100, 101], "max_tokens": 8000, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_stream_outlives_its_engine(tiny, blow):
+    fields = EXACT | {"prompt": "Once", "max_tokens": 600, "temperature": 1, "seed": 7, "echo": True}
+    fields |= {"frequency_penalty": 0.5, "repetition_penalty": 1.2}
+    cold, engine = tiny.cold(**fields), tiny.engine()
+    restarts = tiny.metric("isoserve:engine_restarts_total")
+    with tiny.http.stream("POST", "/v1/completions", json=fields | {"stream": True}) as response:
+        lines = response.iter_lines()
+        first = next(lines)
+        engine.send_signal(blow)
+        wait_for(lambda: tiny.http.get("/health").status_code == 503)
+        parts = [json.loads(line[6:])["choices"][0] for line in (first, *lines) if line.startswith("data: {")]
+    assert "".join(part["text"] for part in parts) == cold["text"]
+    for key, values in cold["logprobs"].items():
+        assert [value for part in parts for value in part["logprobs"][key]] == values
+    assert gone(engine) and tiny.http.get("/health").status_code == 200
+    assert tiny.metric("isoserve:engine_restarts_total") == restarts + 1
+
+
+CRASH = """
+import os, sys
+if "isoserve.engine.process" in sys.orig_argv:
+    from isoserve.engine.engine import Engine
+    add = Engine.add
+    Engine.add = lambda self, request: os._exit(3) if request.prompt == [666] else add(self, request)
+"""
+
+
+def test_a_request_that_keeps_killing_the_engine_fails_alone(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CRASH)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with Server(tiny_model, env={"PYTHONPATH": path}) as server, ThreadPoolExecutor(1) as pool:
+        fields = {"prompt": [100], "max_tokens": 800, **EXACT}
+        cold = server.cold(**fields)
+        neighbour = pool.submit(server.choice, **fields)
+        wait_for(lambda: server.metric("vllm:num_requests_running"))
+        assert "keeps stopping the engine" in server.http.post("/v1/completions", json={"prompt": [666]}).text
+        assert bits(neighbour.result()) == bits(cold)
+        assert server.metric("isoserve:engine_restarts_total") == 3
+
+
+@pytest.mark.parametrize("serving", [False, True])
+def test_the_engine_dies_with_a_killed_server(tiny_model, serving):
+    with Server(tiny_model, wait=serving) as server:
+        engine = wait_for(server.engine)
+        folder = engine.cmdline()[-1]
+        if serving:
+            connection = server.send_only(**LONG)
+            wait_for(lambda: server.metric("vllm:num_requests_running"))
+        server.process.kill()
+        wait_for(lambda: gone(engine), 5)
+        assert not os.path.exists(folder)
+        if serving:
+            connection.close()
+
+
+def test_disconnects_abort_and_sigterm_drains(tiny_model):
+    with Server(tiny_model, "--max-num-seqs", "2") as server:
+        connections = [server.send_only(**LONG, stream=stream) for stream in (False, True, False)]
+        wait_for(lambda: server.metric("vllm:num_requests_waiting") == 1)
+        assert server.metric("vllm:kv_cache_usage_perc") > 0
+        connections.pop().close()
+        wait_for(lambda: server.metric("vllm:num_requests_waiting") == 0, 2)
+        for connection in connections:
+            connection.close()
+        wait_for(lambda: server.metric("vllm:num_requests_running") == 0, 2)
+        assert server.metric("vllm:kv_cache_usage_perc") == 0
+        assert server.metric("vllm:request_success_total", finished_reason="abort") == 3
+
+        engine = server.engine()
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(server.complete, **LONG | {"max_tokens": 800})
+            wait_for(lambda: server.metric("vllm:num_requests_running"))
+            server.process.terminate()
+            assert running.result()["usage"]["completion_tokens"] == 800
+        assert server.process.wait(5) == 0 and gone(engine)
+        assert "Traceback" not in server.log
+
+
+def test_memory_levels_off(tiny_model):
+    # A new server, since one that has had large requests has freed memory for a leak to hide in.
+    with Server(tiny_model) as server:
+        processes = psutil.Process(server.process.pid), server.engine()
+
+        def send(batches):
+            for batch in batches:
+                prompts = [[100 + batch, 100 + place] for place in range(50)]
+                if batch % 10:
+                    server.complete(prompts, max_tokens=1, temperature=0)
+                else:
+                    server.send_only(prompt=prompts, max_tokens=1, temperature=0).close()
+            return [process.memory_info().rss for process in processes]
+
+        before, after = send(range(100)), send(range(100, 400))
+        assert all(new - old < 4e6 for old, new in zip(before, after, strict=True)), (before, after)
+        assert sum(after) < 400e6
+        assert not any("torch" in region.path for process in processes for region in process.memory_maps())
+
+        # Logits for all of these at once would take 1.6 GB.
+        with ThreadPoolExecutor(1) as pool:
+            scored, peak = pool.submit(server.choice, [100] * 8000, prompt_logprobs=1, max_tokens=1), 0
+            while not scored.done():
+                peak = max(peak, processes[1].memory_info().rss)
+                time.sleep(0.01)
+        assert len(scored.result()["prompt_logprobs"]) == 8000
+        assert peak - after[1] < 250e6
+
+
+def test_an_idle_server_uses_no_processor(tiny):
+    tiny.complete("a")
+    processes = psutil.Process(tiny.process.pid), tiny.engine()
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(10)
+    assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1
+    start = time.monotonic()
+    tiny.complete("a", max_tokens=1)
+    assert time.monotonic() - start < 1 and tiny.engine() == processes[1]
