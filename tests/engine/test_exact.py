@@ -1,0 +1,237 @@
+"""One request, one answer: a seeded mix of everything that must not matter, on toy models."""
+
+import functools
+import random
+
+import msgspec
+import pytest
+
+from driver import FORMATS, INSTRUCTION_SETS, Reply, cold, request, run, start
+from isoserve.config import Speculation
+from isoserve.engine.pages import PagePool
+from isoserve.engine.sequence import Sequence
+from isoserve.request import Stats
+from toys import ODD, tokens, toy_config, toy_weights, write_toy
+
+LENGTH = 320
+
+
+def random_requests(rng, count):
+    # Prompts branch off a few stems at any length, and some stems differ in one token, late in a page.
+    stems = [tokens(280, rng.getrandbits(30), vocab=rng.choice([3, 200])) for _ in range(2)]
+    stems += [[token + (i == 29) for i, token in enumerate(stem)] for stem in stems]
+    requests = []
+    for id in range(count):
+        prompt = rng.choice(stems)[: rng.choice([rng.randrange(260), 16 * rng.randrange(17)])]
+        prompt += tokens(rng.choice([0, 1, rng.randrange(20)]) or int(not prompt), rng.getrandbits(30))
+        choices = {
+            "temperature": 0.3, "top_p": 0.8, "top_k": 9, "min_p": 0.05, "repetition_penalty": 1.2,
+            "frequency_penalty": 0.2, "presence_penalty": -0.5, "prompt_logprobs": 1, "min_tokens": 5,
+            "logit_bias": {1: 4.0}, "stop_token_ids": (2, 17), "allowed_token_ids": (0, 1, 2, 3),
+            "bad_words": ((1, 1, 0), (9,)), "cache_salt": "salt", "priority": -1,
+        }  # fmt: skip
+        fields = {name: value for name, value in choices.items() if rng.random() < 0.25}
+        requests.append(request(id, prompt, rng.randrange(40), seed=rng.getrandbits(63), **fields))
+    return requests
+
+
+def spoil_free_pages(engine):
+    for page in engine.scheduler.pool._free:
+        engine.runner.program.spoil(page)
+
+
+def check_mix(model, draft_model, format, seed, totals):
+    rng = random.Random(seed)
+    fixed = {"max_model_len": LENGTH, "logprobs_mode": rng.choice(["raw_logprobs", "processed_logprobs"])}
+    fixed |= FORMATS[format]
+    requests = random_requests(rng, 20)
+    expected = cold(start(model, threads=1, **fixed), requests)
+    speculations = [Speculation("none"), Speculation("ngram"), Speculation("draft_model", draft_model)]
+    # The portable kernels are slow, so they get one turn.
+    isa = "portable" if seed == 8 else rng.choice(INSTRUCTION_SETS[:-1] or ["portable"])
+    engine = start(
+        model,
+        isa,
+        threads=rng.randint(1, 3),
+        max_num_seqs=rng.choice([2, 5, 20]),
+        max_num_batched_tokens=rng.choice([rng.randint(5, 40), 2048]),
+        long_prefill_token_threshold=rng.choice([0, 0, 23]),
+        enable_chunked_prefill=rng.random() < 0.9,
+        enable_prefix_caching=rng.random() < 0.85,
+        num_gpu_blocks_override=rng.choice([20, 24, 200]),
+        scheduling_policy=rng.choice(["fcfs", "priority"]),
+        speculation=speculations[seed % 3],
+        **fixed,
+    )
+    # Guesses are made however little they would pay.
+    engine._rows_per_read = 1000
+    for page in range(engine.info.pages):
+        engine.runner.program.spoil(page)
+
+    queue, replies, aborted = requests[::-1], {}, set()
+    while queue or engine.busy:
+        while queue and rng.random() < 0.4:
+            replies[queue[-1].id] = Reply()
+            engine.add(queue.pop())
+        live = list(engine.scheduler.sequences)
+        if live and rng.random() < 0.02:
+            id = rng.choice(live)
+            engine.abort(id)
+            if rng.random() < 0.5:
+                aborted.add(id)
+            else:
+                # As after a restart.
+                engine.add(msgspec.structs.replace(requests[id], output=list(replies[id].tokens)))
+        if rng.random() < 0.005:
+            engine.reset_prefix_cache(preempt_running=True)
+        spoil_free_pages(engine)
+        step = engine.step()
+        for output in step.outputs:
+            replies[output.id].take(output)
+        totals.preemptions += step.stats.preemptions
+        totals.draft_tokens += step.stats.draft_tokens
+        totals.accepted_tokens += step.stats.accepted_tokens
+    for id, reply in replies.items():
+        assert reply == expected[id] or id in aborted, f"seed {seed}, request {id}"
+    assert engine.scheduler.pool.available == engine.info.pages
+
+
+@pytest.fixture(scope="module")
+def draft_model(tmp_path_factory):
+    """The odd model with a changed last layer, so that it is right only some of the time."""
+    config = toy_config(ODD)
+    name = "model.layers.1.mlp.down_proj.weight"
+    weights = toy_weights(config) | {name: toy_weights(config, seed=1)[name] / 4}
+    return write_toy(tmp_path_factory.mktemp("draft"), config, weights)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_mix_equals_cold(odd_model, draft_model, format):
+    totals, first = Stats(), 100 * list(FORMATS).index(format)
+    for seed in range(first, first + (24 if format == "bfloat16" else 9)):
+        check_mix(odd_model, draft_model, format, seed, totals)
+    assert totals.preemptions and 0 < totals.accepted_tokens < totals.draft_tokens
+
+
+def compare_half_a_page(monkeypatch):
+    whole = Sequence.next_key
+    monkeypatch.setattr(Sequence, "next_key", lambda self: (whole(self)[0], whole(self)[1][:32]))
+
+
+def forget_the_parent(monkeypatch):
+    whole = Sequence.next_key
+    monkeypatch.setattr(Sequence, "next_key", lambda self: (self.root, whole(self)[1]))
+
+
+def keep_evicted_pages_findable(monkeypatch):
+    take = PagePool.take
+
+    def faulty(self):
+        nodes = dict(self._nodes)
+        page = take(self)
+        self._nodes = nodes
+        return page
+
+    monkeypatch.setattr(PagePool, "take", faulty)
+
+
+@pytest.mark.parametrize("plant", [compare_half_a_page, forget_the_parent, keep_evicted_pages_findable])
+def test_the_mix_finds_a_planted_fault(odd_model, draft_model, monkeypatch, plant):
+    check = functools.partial(check_mix, odd_model, draft_model, "bfloat16", totals=Stats())
+    sound_cold = cold
+
+    def cold_then_plant(*args):
+        replies = sound_cold(*args)
+        plant(faults)
+        return replies
+
+    monkeypatch.setitem(globals(), "cold", cold_then_plant)
+    with pytest.raises(AssertionError, match="seed"):
+        for seed in range(24):
+            with pytest.MonkeyPatch.context() as faults:
+                check(seed=seed)
+
+
+def test_every_length_of_shared_prefix(odd_model):
+    engine = start(odd_model)
+    for shared in range(70):
+        first, second = (request(i, [100] * shared + [120 + i] * 80) for i in range(2))
+        [expected] = cold(engine, [second])
+        cold(engine, [first])
+        [reply] = run(engine, [second])
+        assert reply == expected
+        assert reply.cached_tokens == shared // 16 * 16
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_rows_that_share_pages_in_a_tree(wide_model, threads):
+    stem = tokens(600)
+    prompts = [
+        stem[:length] + tokens(5 + i, seed=i + 1)
+        for i, length in enumerate([600, 150, 600, 431, 16, 431] * 3)
+    ]
+    requests = [request(i, prompt, 20) for i, prompt in enumerate(prompts)]
+    assert run(start(wide_model, threads=threads), requests) == cold(start(wide_model), requests)
+
+
+def test_a_preempted_request_keeps_its_random_stream(odd_model):
+    requests = [request(i, tokens(32, seed=i), 200, temperature=1, seed=7) for i in range(8)]
+    stats = []
+    replies = run(start(odd_model, num_gpu_blocks_override=32, max_model_len=512), requests, stats)
+    assert sum(step.preemptions for step in stats) > 0
+    assert replies == cold(start(odd_model), requests)
+
+
+@pytest.mark.parametrize("length", [1, 32, 33, 100])
+def test_prompt_logprobs_survive_the_cache_and_preemption(odd_model, length):
+    scored = request(0, tokens(length), prompt_logprobs=2)
+    [expected] = cold(start(odd_model), [scored])
+    assert [position.token_ids[0] for position in expected.prompt_logprobs] == scored.prompt[1:]
+    engine = start(odd_model, max_num_batched_tokens=16)
+    for forget in (False, False, True):
+        reply = Reply()
+        engine.add(scored)
+        for output in engine.step().outputs:
+            reply.take(output)
+        engine.scheduler.preempt()
+        if forget:
+            assert engine.reset_prefix_cache()
+        while engine.busy:
+            for output in engine.step().outputs:
+                reply.take(output)
+        assert reply == expected
+
+
+@pytest.mark.parametrize("abort_after", [None, 0, 1])
+def test_requests_that_arrive_together_compute_their_prefix_once(odd_model, abort_after):
+    requests = [request(i, tokens(128) + tokens(3, seed=i + 1), 1) for i in range(8)]
+    expected = cold(start(odd_model), requests)
+    engine, replies, rows = start(odd_model, max_num_batched_tokens=64), [Reply() for _ in requests], []
+    for each in requests:
+        engine.add(each)
+    while engine.busy:
+        if len(rows) == abort_after:
+            engine.abort(0)
+        step = engine.step()
+        rows.append(step.stats.rows)
+        for output in step.outputs:
+            replies[output.id].take(output)
+    first = abort_after is not None
+    assert replies[first:] == expected[first:]
+    assert sum(rows) == 128 + 3 * (8 - first)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_a_run_of_right_guesses_ends_at_a_stop_or_the_length(odd_model, method):
+    # These bad words force the cycle 0 1 2 3, so that every guess is right.
+    cycle = {"allowed_token_ids": (0, 1, 2, 3), "logit_bias": {0: 50.0}}
+    cycle["bad_words"] = tuple((a, b) for a in range(4) for b in range(4) if b != (a + 1) % 4)
+    requests = [
+        request(0, [0, 1, 2, 3] * 20, length, stop_token_ids=stops, **cycle)
+        for length in range(1, 12)
+        for stops in [(), (2,), (3,)]
+    ]
+    engine, stats = start(odd_model, speculation=Speculation(method, odd_model, 5)), []
+    assert [run(engine, [each], stats)[0] for each in requests] == cold(start(odd_model), requests)
+    assert max(step.accepted_tokens for step in stats) >= 1
+    assert max(step.draft_tokens for step in stats) <= 5

@@ -1,0 +1,101 @@
+"""Memory and cores: what the defaults take, and what is refused."""
+
+import os
+
+import psutil
+import pytest
+
+from driver import request, run, start
+from isoserve.backends.cpu import machine
+from isoserve.config import Config
+from isoserve.engine.sizing import size_cache
+from isoserve.errors import SetupError
+from toys import tokens
+
+MIB, GIB = 2**20, 2**30
+
+
+def sized(memory, length=8192, **settings):
+    return size_cache(
+        Config(model="", **settings), length, page_bytes=MIB, weight_bytes=624 * MIB, memory=memory
+    )
+
+
+def test_cache_sizes():
+    assert sized(64 * GIB) == (4096, 8192)
+    assert sized(64 * GIB, 131072) == (16384, 131072)
+    assert sized(64 * GIB, max_num_seqs=1) == (512, 8192)
+    assert sized(3 * GIB) == (1024, 8192)
+    assert sized(8 * GIB, gpu_memory_utilization=0.25) == (1024, 8192)
+    assert sized(8 * GIB, kv_cache_memory_bytes=100 * MIB, max_model_len=-1) == (100, 1600)
+    assert sized(8 * GIB, 100, num_gpu_blocks_override=2, block_size=128, kv_cache_memory_bytes=1) == (
+        16,
+        100,
+    )
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "message"),
+    [
+        (GIB, {}, "smaller model"),
+        (GIB + 100 * MIB, {}, "lower --max-model-len"),
+        (8 * GIB, {"num_gpu_blocks_override": 16}, "holds 256 tokens"),
+        (8 * GIB, {"kv_cache_memory_bytes": 1, "max_model_len": -1}, "holds 0 tokens"),
+        (8 * GIB, {"kv_cache_memory_bytes": 8 * GIB}, "lower --kv-cache-memory-bytes"),
+    ],
+)
+def test_too_little_memory(memory, settings, message):
+    with pytest.raises(SetupError, match=message):
+        sized(memory, **settings)
+
+
+def test_a_context_past_the_models_needs_consent(odd_model):
+    with pytest.raises(SetupError, match="VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
+        start(odd_model, max_model_len=1025)
+    engine = start(odd_model, max_model_len=1100, allow_long_max_model_len=True, num_gpu_blocks_override=69)
+    assert len(run(engine, [request(0, tokens(1090), 10)])[0].tokens) == 10
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/box\n",
+            "sys/fs/cgroup/pod/box/memory.max": "max\n",
+            "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
+            "sys/fs/cgroup/pod/memory.max": "1000000\n",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000\n",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000000\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+        },
+        {
+            "proc/self/cgroup": "0::/\n",
+            "sys/fs/cgroup/memory.max": "1000000\n",
+            **{f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 3}" for i in range(6)},
+        },
+    ],
+    ids=["cgroup v2", "cgroup v1", "hyperthreads"],
+)
+def test_a_containers_limits(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (machine.default_threads(tmp_path), machine.total_memory(tmp_path)) == (3, 1_000_000)
+
+
+def test_a_core_that_is_not_there(odd_model):
+    with pytest.raises(SetupError, match="VLLM_CPU_OMP_THREADS_BIND"):
+        start(odd_model, cores=(100_000,))
+
+
+def test_memory_is_committed_as_it_is_used_and_logits_come_in_slices(tiny_model):
+    before = psutil.Process().memory_info().rss
+    engine = start(tiny_model, kv_cache_memory_bytes=GIB)
+    [reply] = run(engine, [request(0, tokens(8000), 1, prompt_logprobs=1)])
+    assert len(reply.prompt_logprobs) == 7999
+    assert psutil.Process().memory_info().rss - before < 100 * MIB
