@@ -30,9 +30,8 @@ def brief(value: object) -> str:
 
 def check_integer(name: str, value: Any, low: int, high: int = INT64_MAX) -> int:
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        span = f"of at least {low}" if high == INT64_MAX and low != INT64_MIN else f"from {low} to {high}"
-        if isinstance(value, int) and value > high:
-            span = f"from {low} to {high}"
+        only_low = high == INT64_MAX and low != INT64_MIN and not (isinstance(value, int) and value > high)
+        span = f"of at least {low}" if only_low else f"from {low} to {high}"
         raise RequestError(f"{name} must be an integer {span}, not {brief(value)}.", name)
     return int(value)
 
@@ -159,12 +158,11 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
-            self.logit_bias = {
-                check_integer("logit_bias", token, 0): _number(
-                    "logit_bias", min(max(bias, -100), 100), -100, 100, "a number for each token"
-                )
-                for token, bias in self.logit_bias.items()
-            }
+            biases = {}
+            for token, given in self.logit_bias.items():
+                bias = _number("logit_bias", given, -math.inf, math.inf, "a number for each token")
+                biases[check_integer("logit_bias", token, 0)] = min(max(bias, -100.0), 100.0)
+            self.logit_bias = biases
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:

@@ -1,6 +1,9 @@
 """Routes, shapes and fields, on the tiny model."""
 
 import json
+import shutil
+import socket
+import ssl
 import subprocess
 
 import httpx
@@ -284,6 +287,23 @@ def test_server_wide_options(tiny_model):
             refused = server.http.post("/v1/completions", json={"prompt": [7]})
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         wait_for(lambda: server.http.post("/v1/completions", json={"prompt": [7]}).is_success)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_on_a_unix_socket(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=localhost -addext"
+    subprocess.run([*make.split(), "subjectAltName=DNS:localhost"], check=True, capture_output=True)
+    with socket.socket(socket.AF_UNIX) as left_by_a_killed_server:
+        left_by_a_killed_server.bind("socket")
+    with Server(
+        tiny_model, *["--uds", "socket", "--ssl-keyfile", "key", "--ssl-certfile", "cert"], wait=False
+    ) as server:
+        wait_for(lambda: "Listening on" in server.log)
+        transport = httpx.HTTPTransport(uds="socket", verify=ssl.create_default_context(cafile="cert"))
+        with httpx.Client(transport=transport) as client:
+            assert client.get("https://localhost/health").status_code == 200
+    assert not (tmp_path / "socket").exists()
 
 
 def test_bench_sends_the_stated_traffic(tiny):

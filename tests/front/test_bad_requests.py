@@ -57,6 +57,7 @@ def error(response, status=400) -> dict:
         ("seed", {"seed": 2**64}),
         ("n", {"n": 1_000_000}),
         ("n", {"n": 200, "prompt": ["a"] * 200}),
+        ("n", {"n": 100, "logit_bias": dict.fromkeys(range(49152), 1)}),
         ("n", {"n": 2, "temperature": 0}),
         *(("temperature", {"temperature": value}) for value in (-1, 2.1, "nan", "hot")),
         ("top_p", {"top_p": 0}),

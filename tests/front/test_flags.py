@@ -165,6 +165,7 @@ def test_setup_failures_are_one_line(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "check the name" in fails(*serve, "0", "nobody/no-such-model")
     assert "--chat-template" in fails(*serve, "0", tiny_model, "--chat-template", "{% if %}")
+    assert "no tokenizer files" in fails(*serve, "0", str(tmp_path))
     assert "TLS" in fails(*serve, "0", tiny_model, "--ssl-certfile", str(tmp_path / "none.pem"))
 
     broken = Path(shutil.copytree(tiny_model, tmp_path / "broken"))

@@ -93,6 +93,18 @@ def test_disconnects_abort_and_sigterm_drains(tiny_model):
         assert "Traceback" not in server.log
 
 
+def test_a_second_interrupt_ends_open_requests(tiny_model):
+    with Server(tiny_model) as server, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.http.post, "/v1/completions", json=LONG | {"n": 8})
+        wait_for(lambda: server.metric("vllm:num_requests_running"))
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "Shutting down" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert running.result().status_code == 503
+        server.process.wait(5)
+        assert "Traceback" not in server.log
+
+
 def test_memory_levels_off(tiny_model):
     # A new server, since one that has had large requests has freed memory for a leak to hide in.
     with Server(tiny_model) as server:

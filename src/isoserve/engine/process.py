@@ -19,6 +19,7 @@ from isoserve.request import EngineInfo, Request, Step
 
 if TYPE_CHECKING:
     import zmq
+
     from isoserve.engine.engine import Engine
 
 

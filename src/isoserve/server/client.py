@@ -47,6 +47,7 @@ class EngineClient:
 
     def stop(self) -> None:
         self._keeper.cancel()
+        self._fail_all("The server is stopping.")
         if self._connection:
             self._connection.end("The server is stopping.")
 
@@ -172,7 +173,8 @@ class EngineClient:
 
     def _on_failed_start(self, failures: int) -> None:
         if failures >= _PATIENCE:
-            for job in self._jobs:
-                job.fail(
-                    ApiError(503, "Service Unavailable", "The engine can't start; see the server's log.")
-                )
+            self._fail_all("The engine can't start; see the server's log.")
+
+    def _fail_all(self, message: str) -> None:
+        for job in self._jobs:
+            job.fail(ApiError(503, "Service Unavailable", message))

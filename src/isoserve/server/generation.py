@@ -32,6 +32,7 @@ encode = msgspec.json.Encoder().encode
 LOGPROB_FLOOR = -9999.0
 # What a request holds or sends back of its prompts costs memory and no compute, so it has a limit.
 MAX_PROMPT_VALUES = 4_000_000
+MAX_LISTED_TOKENS = 1_000_000
 MAX_REQUEST_ID_LENGTH = 256
 # Past this many values, a reply is built on another thread, so that streams keep flowing.
 _LARGE = 20_000
@@ -115,7 +116,17 @@ class Generation(ABC):
         if len(sources) * params.n > server.max_choices:
             raise RequestError(f"n times the number of prompts may be at most {server.max_choices}.", "n")
         sampling: Sampling = replace(processor.sampling(params), **changes)
-        copies = params.n if body.echo or self.with_ids else 1
+        # The engine holds a copy of the masks and the prompt for each choice that it has.
+        at_once = self.service.config.max_num_seqs
+        masks = (sampling.logit_bias, sampling.allowed_token_ids or (), sampling.stop_token_ids)
+        listed = sum(map(len, (*masks, *sampling.bad_words)))
+        if listed * min(len(sources) * params.n, at_once) > MAX_LISTED_TOKENS:
+            raise RequestError(
+                "n times the prompts times the tokens in logit_bias, allowed_token_ids, stop_token_ids "
+                f"and bad_words may be at most {MAX_LISTED_TOKENS}; split the request.",
+                "n",
+            )
+        copies = params.n if body.echo or self.with_ids else min(params.n, at_once)
         if sampling.prompt_logprobs is not None:
             copies = params.n * (sampling.prompt_logprobs + 1)
         self.n, self._values = params.n, 0

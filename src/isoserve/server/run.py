@@ -73,6 +73,8 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
         if stats:
             stats.cancel()
         client.stop()
+        # After a second Ctrl-C requests are still open. This lets them say so.
+        await asyncio.sleep(0.01)
 
 
 def _check_tls(server: ServerConfig) -> None:

@@ -44,9 +44,14 @@ def load_tokenizer(config: Config, model_folder: Path) -> Tokenizer:
     located = (name, revision) == (config.model, config.revision) and not trust
     folder = model_folder if located else locate(name, patterns, revision, config)
 
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    if all(file.name == "config.json" for file in files):
+        raise SetupError(
+            f"{name!r} has no tokenizer files; check the path, or pass --tokenizer or --skip-tokenizer-init."
+        )
     digest = hashlib.sha256(repr((__version__, importlib.metadata.version("transformers"), trust)).encode())
     try:
-        for file in sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file()):
+        for file in files:
             digest.update(os.fsencode(file.name) + b"\0" + hashlib.sha256(file.read_bytes()).digest())
     except OSError as error:
         raise SetupError(f"Can't read the tokenizer's files ({error}); check their permissions.") from error
@@ -127,5 +132,5 @@ if __name__ == "__main__":
         with contextlib.redirect_stdout(sys.stderr):
             description = _describe(Path(sys.argv[1]), bool(sys.argv[2]))
     except Exception as error:
-        sys.exit(str(error).strip().partition("\n")[0] or type(error).__name__)
+        sys.exit(" ".join(str(error).split())[:300] or type(error).__name__)
     sys.stdout.buffer.write(description.encode())

@@ -15,6 +15,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_LETTERS = frozenset(_BYTE_OF)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -90,8 +91,8 @@ class Tokenizer:
     def _find_bytes(self, token: int) -> bytes:
         spelling = self.spelling(token)
         if self._byte_level:
-            if token not in self.added_ids and all(letter in _BYTE_OF for letter in spelling):
-                return bytes(_BYTE_OF[letter] for letter in spelling)
+            if token not in self.added_ids and _LETTERS.issuperset(spelling):
+                return bytes(map(_BYTE_OF.__getitem__, spelling))
             return spelling.encode()
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(match[1])
