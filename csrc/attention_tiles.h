@@ -57,13 +57,12 @@ INLINE void score_columns(const Stretch& stretch, int first, int end_page, const
         else if constexpr (dtype == Dtype::kBfloat16) key[c] = step ? even_of(load<U>(at)) : odd_of(load<U>(at));
         else if constexpr (dtype == Dtype::kFloat16) key[c] = load_halves(at + step * kPairBytes / 2);
         else key[c] = load<F>(at + step * kPairBytes / 2);
-        pin(key[c]);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
         F q = splat(query[2 * r + step]);
         UNROLL for (int c = 0; c < Columns; ++c) {
-          if constexpr (kPairs) sums[r][c] = pair_dot(key[c], q, sums[r][c]);
-          else sums[r][c] = fma(key[c], q, sums[r][c]);
+          if constexpr (kPairs) accumulate_pairs(sums[r][c], key[c], q);
+          else accumulate(sums[r][c], key[c], q);
         }
       }
     }
@@ -101,14 +100,13 @@ INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* wei
     for (const float* stop = weight + (last - token); weight != stop; ++weight, at += token_bytes) {
       F value[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        if constexpr (dtype == Dtype::kBfloat16) value[v] = (v % 2 ? odd_of : even_of)(load<U>(at + v / 2 * kVectorBytes));
+        if constexpr (dtype == Dtype::kBfloat16) value[v] = v % 2 ? odd_of(load<U>(at + v / 2 * kVectorBytes)) : even_of(load<U>(at + v / 2 * kVectorBytes));
         else if constexpr (dtype == Dtype::kFloat16) value[v] = load_halves(at + v * kVectorBytes / 2);
         else value[v] = load<F>(at + v * kVectorBytes);
-        pin(value[v]);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
         F w = splat(weight[r * kPageTokens]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(value[v], w, sums[r][v]);
+        UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], value[v], w);
       }
     }
   }

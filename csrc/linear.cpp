@@ -14,8 +14,6 @@ constexpr int kBandRows = 256, kTaskPanels = 256 / kPanel;
 // Inputs up to this size stay in the second-level cache from one task to the next.
 constexpr size_t kCachedInputBytes = 256 << 10;
 
-constexpr bool is_integer(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
-
 struct Kernels {
   const TileKernel *leaders, *followers;
   int follower_rows, leader_prefetches, follower_prefetches;  // The prefetches are per group.
@@ -242,7 +240,7 @@ void run_task(const Linear& op, const Split& split, int task, const Split& after
                      .stride = 2 * band.rows,
                      .fresh = index == 0,
                      .unpacked = unpacked};
-        if (last) prefetch_outputs(op, first + p, band.first + row, height);
+        if (last && band.rows > 2 * kTileRows) prefetch_outputs(op, first + p, band.first + row, height);
         if (tile == 0) {
           kernels.leaders[height - 1](cursors + p, pass);
         } else {

@@ -11,6 +11,32 @@ struct PanelRows {
   int inputs;
 };
 
+void widen(const char* from, Dtype dtype, int count, float* to, int stride) {
+  if (dtype == Dtype::kBfloat16)
+    for (int k = 0; k < count; ++k) to[k * stride] = std::bit_cast<float>(uint32_t(load<uint16_t>(from + 2 * k)) << 16);
+  else if (dtype == Dtype::kFloat16)
+    for (int k = 0; k < count; ++k) to[k * stride] = half_to_float(load<uint16_t>(from + 2 * k));
+  else
+    for (int k = 0; k < count; ++k) to[k * stride] = load<float>(from + 4 * k);
+}
+
+// Rewrites the rows that have another dtype into `spare`, which holds a panel of float32.
+void convert(PanelRows& panel, Dtype dtype, float* spare) {
+  for (Source& row : panel.rows) {
+    if (!row.data || row.dtype == dtype) continue;
+    widen(row.data, row.dtype, panel.inputs, spare, 1);
+    char* out = reinterpret_cast<char*>(spare);
+    for (int k = 0; dtype != Dtype::kFloat32 && k < panel.inputs; k += kLanes) {
+      F values = load<F>(spare + k);
+      U rounded = U(round_to_bfloat16(values)) >> 16;
+      for (int i = 0; i < kLanes; ++i)
+        store(out + 2 * (k + i), dtype == Dtype::kFloat16 ? float_to_half(values[i]) : uint16_t(rounded[i]));
+    }
+    row = {out, 1, dtype};
+    spare += round_up(panel.inputs, kGroup);
+  }
+}
+
 // out[k][lane] = element k of the lane's row, padded with zeros to whole groups.
 template <class T>
 void transpose(const PanelRows& panel, int element_bytes, T* out) {
@@ -42,8 +68,8 @@ size_t compress(const char* plain, int blocks, char* out, char* spare) {
   for (int i = 0; i < 256; ++i) order[i] = (counts[0][i] + counts[1][i]) << 8 | i;
   std::nth_element(order, order + 16, order + 256, std::greater());
   CompressedHeader header;
-  Bytes table;
-  for (int i = 0; i < kVectorBytes; ++i) table[i] = header.high_bytes[i % 16] = uint8_t(order[i % 16]);
+  std::copy_n(order, 16, header.high_bytes);
+  Bytes table = load_table(header.high_bytes);
 
   std::vector<uint32_t> plain_blocks;
   char* at = spare;
@@ -80,14 +106,7 @@ void widen_group(const PanelRows& panel, int group, float (*out)[kPanel]) {
   memset(out, 0, kGroup * sizeof *out);
   for (int lane = 0; lane < kPanel; ++lane) {
     auto [data, _, dtype] = panel.rows[lane];
-    if (!data) continue;
-    data += first * size_of(dtype);
-    if (dtype == Dtype::kBfloat16)
-      for (int k = 0; k < count; ++k) out[k][lane] = std::bit_cast<float>(uint32_t(load<uint16_t>(data + 2 * k)) << 16);
-    else if (dtype == Dtype::kFloat16)
-      for (int k = 0; k < count; ++k) out[k][lane] = half_to_float(load<uint16_t>(data + 2 * k));
-    else
-      for (int k = 0; k < count; ++k) out[k][lane] = load<float>(data + 4 * k);
+    if (data) widen(data + first * size_of(dtype), dtype, count, &out[0][lane], kPanel);
   }
 }
 
@@ -154,17 +173,20 @@ size_t quantize(const PanelRows& panel, char* out) {
 }
 
 // Returns the panel's size. `out` holds `room` bytes.
-size_t pack_panel(const PanelRows& panel, Format format, char* out, size_t room, Scratch& scratch) {
+size_t pack_panel(PanelRows& panel, Format format, char* out, size_t room, Scratch& scratch) {
   int groups = ceil_div(panel.inputs, kGroup);
+  char* plain = scratch.get(2 * room + size_t(groups) * group_bytes(Format::kFloat32));
+  if (!is_integer(format)) {
+    Dtype dtype = is_bfloat16(format) ? Dtype::kBfloat16 : format == Format::kFloat16 ? Dtype::kFloat16 : Dtype::kFloat32;
+    convert(panel, dtype, reinterpret_cast<float*>(plain + 2 * room));
+  }
   switch (format) {
     case Format::kFloat32: transpose(panel, 4, reinterpret_cast<uint32_t*>(out)); break;
     case Format::kFloat16: transpose(panel, 2, reinterpret_cast<uint16_t*>(out)); break;
     case Format::kBfloat16: transpose(panel, 2, reinterpret_cast<uint32_t*>(out)); break;
-    case Format::kCompressed: {
-      char* plain = scratch.get(2 * room);
+    case Format::kCompressed:
       transpose(panel, 2, reinterpret_cast<uint32_t*>(plain));
       return compress(plain, groups * kGroup / kBlock, out, plain + room);
-    }
     case Format::kInt8: return quantize<Format::kInt8>(panel, out);
     case Format::kInt4: return quantize<Format::kInt4>(panel, out);
   }

@@ -19,6 +19,9 @@ namespace isoserve {
 
 enum class Format { kFloat32, kFloat16, kBfloat16, kCompressed, kInt8, kInt4 };
 
+constexpr bool is_bfloat16(Format format) { return format == Format::kBfloat16 || format == Format::kCompressed; }
+constexpr bool is_integer(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
+
 constexpr int kPanel = 2 * kLanes;
 constexpr int kBlock = 4;
 constexpr int kInt4Offset = 8;
@@ -44,7 +47,6 @@ struct Source {
 
 struct Matrix {
   // Stacks the sources. A gated matrix has two, and a panel holds one vector of each.
-  // Unless the format is quantized, the sources must have its dtype.
   Matrix(Device& device, std::span<const Source> sources, int inputs, Format format, bool gated);
 
   Format format;

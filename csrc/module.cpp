@@ -32,7 +32,6 @@ void make_matrix(Matrix* self, Device& device, const std::vector<std::pair<Array
   size_t rows = 0;
   for (auto& [bytes, dtype] : parts) {
     require(bytes.shape(1) == size_t(inputs) * size_of(dtype), "a part has the wrong width");
-    require(format >= Format::kInt8 || int(dtype) == std::min(int(format), int(Format::kBfloat16)), "a part has the wrong dtype");
     sources.push_back({reinterpret_cast<const char*>(bytes.data()), int(bytes.shape(0)), dtype});
     rows += bytes.shape(0);
   }

@@ -81,6 +81,17 @@ INLINE F fma(F a, F b, F c) {
 #endif
 }
 
+// One more link of a chain. Left to choose among the forms of FMA, GCC shuffles a tile's sums between registers.
+INLINE void accumulate(F& sum, F a, F b) {
+#if defined(ISOSERVE_X86)
+  F value = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  sum = value;
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 INLINE F max(F a, F b) {
 #if defined(ISOSERVE_X86)
   return ISOSERVE_X86(max_ps)(a, b);
@@ -191,14 +202,28 @@ INLINE F round_to_bfloat16(F a) {
 
 #if defined(ISOSERVE_BF16)
 constexpr bool kPairDot = true;
-// Two fused multiply-adds, the odd elements first.
-INLINE F pair_dot(F a, F b, F sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+// Two links of a chain, the odd elements first.
+INLINE void accumulate_pairs(F& sum, F a, F b) {
+  F value = sum;
+  asm("vdpbf16ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  sum = value;
+}
 #else
 constexpr bool kPairDot = false;
-F pair_dot(F a, F b, F sum);
+void accumulate_pairs(F& sum, F a, F b);
 #endif
 
 // Bytes. Lookups and zips act within each run of 16.
+
+INLINE Bytes load_table(const void* from) {
+#if defined(ISOSERVE_AVX512)
+  return Bytes(_mm512_broadcast_i32x4(load<__m128i>(from)));
+#elif defined(ISOSERVE_AVX2)
+  return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+#else
+  return load<Bytes>(from);
+#endif
+}
 
 #if defined(ISOSERVE_X86)
 INLINE Bytes lookup(Bytes table, Bytes at) { return Bytes(ISOSERVE_X86(shuffle_epi8)(Native(table), Native(at))); }
@@ -241,7 +266,8 @@ constexpr int kInt8Offset = 128;  // x86 wants one unsigned side.
 // Exact only while each pair of inputs sums to at most 128 in size: vpmaddubsw saturates past that.
 INLINE I quad_dot(U weights, U inputs, I sum) {
 #if defined(ISOSERVE_VNNI)
-  return I(_mm512_dpbusd_epi32(Native(sum), Native(weights), Native(inputs)));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
 #elif defined(ISOSERVE_X86)
   Native pairs = ISOSERVE_X86(maddubs_epi16)(Native(weights), Native(inputs));
   return sum + I(ISOSERVE_X86(madd_epi16)(pairs, ISOSERVE_X86(set1_epi16)(1)));

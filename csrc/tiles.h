@@ -47,7 +47,6 @@ constexpr int kFewRows = 2, kFewRowsPanels = kGroup / kPanel;
 // Unpacking takes registers, so a leading tile is shorter. From kSharingRows up, others may follow it.
 constexpr int kLeadRows = kTileRows * 2 / 3, kSharingRows = std::max(kFewRows + 1, kLeadRows / 2);
 
-constexpr bool is_bfloat16(Format format) { return format == Format::kBfloat16 || format == Format::kCompressed; }
 // Whether a multiplication takes a pair of inputs at once.
 constexpr bool in_pairs(Format format) { return kPairDot && is_bfloat16(format); }
 
@@ -61,11 +60,7 @@ struct Reader {
 
   INLINE void open(const Cursor& from) {
     cursor = from;
-    if constexpr (format == Format::kCompressed) {
-      U words = {};
-      UNROLL for (int i = 0; i < kLanes; ++i) words[i] = load<uint32_t>(from.panel + i % 4 * 4);
-      table = Bytes(words);
-    }
+    if constexpr (format == Format::kCompressed) table = load_table(from.panel);
   }
 
   template <class T>
@@ -128,12 +123,11 @@ void float_tile(Cursor* cursors, const Pass& pass) {
     UNROLL for (int p = 0; p < kPanels; ++p) {
       readers[p].cursor.template prefetch_some<Leads ? Reader<format>::kLines : kFollowerLines>();
       readers[p].block([&](int step, F left, F right) INLINED {
-        if constexpr (Rows > 1) pin(left), pin(right);
         if constexpr (Leads && Rows >= kSharingRows) *unpacked++ = left, *unpacked++ = right;
         UNROLL for (int r = 0; r < Rows; ++r) {
           F input = splat(x[r * kSteps + step]), *sum = sums[p][r];
-          if constexpr (in_pairs(format)) sum[0] = pair_dot(left, input, sum[0]), sum[1] = pair_dot(right, input, sum[1]);
-          else sum[0] = fma(left, input, sum[0]), sum[1] = fma(right, input, sum[1]);
+          if constexpr (in_pairs(format)) accumulate_pairs(sum[0], left, input), accumulate_pairs(sum[1], right, input);
+          else accumulate(sum[0], left, input), accumulate(sum[1], right, input);
         }
       });
     }

@@ -23,6 +23,19 @@ NOT_FINITE = -1
 """Stands for the token of a row whose logits aren't all finite."""
 
 
+@dataclass(frozen=True)
+class Array:
+    """Stored values. numpy has no bfloat16, so `values` holds that type's bits as uint16."""
+
+    dtype: Dtype
+    values: NDArray[Any]
+
+    def float32(self) -> NDArray[np.float32]:
+        if self.dtype == "bfloat16":
+            return (self.values.astype(np.uint32) << 16).view(np.float32)
+        return self.values.astype(np.float32)
+
+
 class Tensor(Protocol):
     """Activations: a row for each of a step's tokens, or for each that needs logits."""
 
@@ -110,7 +123,7 @@ class Backend(Protocol):
     """The step size past which a step gets no more efficient."""
 
     def linear(
-        self, parts: Sequence[NDArray[Any]], format: Format, *, bias: NDArray[np.float32] | None, gated: bool
+        self, parts: Sequence[Array], format: Format, *, bias: NDArray[np.float32] | None, gated: bool
     ) -> Linear:
         """Stacks `[outputs, inputs]` matrices into one. A gated one is given as gate, then up."""
 

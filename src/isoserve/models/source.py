@@ -79,7 +79,7 @@ class ModelSource:
         self.format: Format = config.quantization or self.dtype
         cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         self.cache_shape = self.model.cache_shape(cache_dtype)
-        self._tensors: Tensors = checkpoint or RandomTensors(self.dtype)
+        self._tensors: Tensors = checkpoint or RandomTensors()
         # An estimate, until the weights are loaded.
         self.weight_bytes = int(self.model.parameters * _BITS[self.format] / 8)
 

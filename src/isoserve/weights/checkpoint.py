@@ -6,21 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import msgspec
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from isoserve.backends.base import Array, Dtype
 from isoserve.errors import SetupError
 from isoserve.weights.locate import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
+_DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -28,7 +23,7 @@ _MAX_HEADER_BYTES = 100_000_000
 class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]: ...
+    def read(self, name: str, *shape: int) -> Array: ...
 
     def dtype(self) -> str | None:
         """The type that most of the weights are stored in."""
@@ -109,9 +104,9 @@ class Checkpoint:
 
     def dtype(self) -> str | None:
         largest = max(self._stored.values(), key=lambda stored: stored.size, default=None)
-        return _DTYPES[largest.dtype].name if largest and largest.dtype in _DTYPES else None
+        return _DTYPES.get(largest.dtype) if largest else None
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]:
+    def read(self, name: str, *shape: int) -> Array:
         """Mapped, so that the file's pages leave this process with the array."""
         stored = self._stored.get(name)
         if stored is None:
@@ -126,13 +121,14 @@ class Checkpoint:
         if stored.dtype not in _DTYPES:
             raise SetupError(f"{name!r} is stored as {stored.dtype!r}; use a BF16, F16 or F32 checkpoint.")
         dtype = _DTYPES[stored.dtype]
-        if stored.size != math.prod(shape) * dtype.itemsize:
+        held = np.dtype("uint16" if dtype == "bfloat16" else dtype)
+        if stored.size != math.prod(shape) * held.itemsize:
             raise _broken(stored.file, f"the size of {name!r} doesn't match its shape")
         data = np.memmap(stored.file, np.uint8, "r", stored.offset, stored.size)
         self._digest.update(f"{name}:{stored.dtype}:".encode())
         self._digest.update(data.data)
         self._unread.discard(name)
-        return np.asarray(data).view(dtype).reshape(shape)
+        return Array(dtype, np.asarray(data).view(held).reshape(shape))
 
     def finish(self) -> str:
         if self._unread:
@@ -146,10 +142,10 @@ class Checkpoint:
 class RandomTensors:
     """For `--load-format dummy`: bell-shaped weights, the same on every machine."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self) -> None:
         # A prime count, so that rows don't repeat.
         bits = np.random.PCG64(0).random_raw(1_000_003).view(np.int16).reshape(-1, 4)
-        self._values = (bits.sum(axis=1) / 2**21).astype(np.float32).astype(dtype)
+        self._values = ((bits.sum(axis=1) / 2**21).astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -157,10 +153,12 @@ class RandomTensors:
     def dtype(self) -> str | None:
         return None
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]:
+    def read(self, name: str, *shape: int) -> Array:
         if name.endswith("norm.weight"):
-            return np.ones(shape, self._values.dtype)
-        return np.resize(np.roll(self._values, xxhash.xxh32_intdigest(name.encode())), shape)
+            return Array("float32", np.ones(shape, np.float32))
+        return Array(
+            "bfloat16", np.resize(np.roll(self._values, xxhash.xxh32_intdigest(name.encode())), shape)
+        )
 
     def finish(self) -> str:
         return "dummy"

@@ -25,11 +25,11 @@ class Loader:
         biases = None
         if bias:
             stored = [self.tensors.read(f"{name}.bias", rows) for name, rows in outputs.items()]
-            biases = np.concatenate([part.astype(np.float32) for part in stored])
+            biases = np.concatenate([part.float32() for part in stored])
         return self._count(self.backend.linear(parts, self.format, bias=biases, gated=gated))
 
     def norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.tensors.read(f"{name}.weight", width).astype(np.float32), epsilon)
+        return Norm(self.tensors.read(f"{name}.weight", width).float32(), epsilon)
 
     def embedding_and_head(
         self, embedding: str, head: str, vocabulary: int, width: int, *, tied: bool
@@ -42,7 +42,7 @@ class Loader:
             return packed, packed
         stored = self.tensors.read(f"{head}.weight", vocabulary, width)
         if tied:
-            if all(map(np.array_equal, stored, table)):
+            if stored.dtype == table.dtype and all(map(np.array_equal, stored.values, table.values)):
                 return packed, packed
             logger.warning(
                 "The config ties %s to the embedding, but they differ; using the stored one.", head

@@ -7,11 +7,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import ml_dtypes  # noqa: F401  # Teaches numpy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
-from isoserve.backends.base import Batch, CacheShape, Format, Linear, Norm, Operations, Report, Rows, Tensor
+from isoserve.backends.base import (
+    Array,
+    Batch,
+    CacheShape,
+    Format,
+    Linear,
+    Norm,
+    Operations,
+    Report,
+    Rows,
+    Tensor,
+)
 from isoserve.backends.cpu import kernels
 from isoserve.config import PAGE_SIZE, LogprobsMode
 from isoserve.request import Sampling
@@ -115,14 +125,12 @@ class CpuBackend:
         self._compresses = instruction_set != "portable" and os.environ.get("ISOSERVE_COMPRESS") != "0"
 
     def linear(
-        self, parts: Sequence[NDArray[Any]], format: Format, *, bias: NDArray[np.float32] | None, gated: bool
+        self, parts: Sequence[Array], format: Format, *, bias: NDArray[np.float32] | None, gated: bool
     ) -> Linear:
-        if format not in ("int8", "int4"):
-            parts = [part.astype(format, copy=False) for part in parts]
-        sources = [(part.view(np.uint8), self._native.Dtype[part.dtype.name]) for part in parts]
+        sources = [(part.values.view(np.uint8), self._native.Dtype[part.dtype]) for part in parts]
         packed = self._native.Format["compressed" if format == "bfloat16" and self._compresses else format]
         return cast(
-            Linear, self._native.Matrix(self._device, sources, parts[0].shape[1], packed, gated, bias)
+            Linear, self._native.Matrix(self._device, sources, parts[0].values.shape[1], packed, gated, bias)
         )
 
     def rows_per_read(self, format: Format) -> float:

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from isoserve.backends.base import Backend, CacheShape, Format, Norm, Operations, Report
+from isoserve.backends.base import Array, Backend, CacheShape, Format, Norm, Operations, Report
 from isoserve.backends.cpu import kernels, machine
 from isoserve.backends.cpu.backend import CpuBackend
 from isoserve.config import Config
@@ -18,7 +18,7 @@ def _probe(instruction_set: str, format: Format) -> list[dict[int, Report]]:
     """The logits of a one-layer toy, for a prompt and then for one token."""
     backend = CpuBackend(instruction_set, 1)
     values = (np.arange(96 * 32, dtype=np.float32) ** 2 % 1021 - 510).reshape(96, 32) / 1000
-    weights = backend.linear([values], format, bias=None, gated=False)
+    weights = backend.linear([Array("float32", values)], format, bias=None, gated=False)
     norm = Norm(np.ones(32, np.float32), 1e-5)
 
     def forward(ops: Operations) -> None:
