@@ -1,7 +1,9 @@
 """The text layer against transformers and plain string search, with no engine."""
 
 import json
+import os
 import random
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -67,15 +69,16 @@ def test_encoding_equals_transformers(tokenizer, reference_tokenizer):
 
 
 def test_a_damaged_cache_entry_is_made_again(tiny_model, tokenizer, tmp_path, monkeypatch):
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "isoserve/tokenizers")
+    (folder := tmp_path / "isoserve/tokenizers").mkdir(parents=True)
+    for entry in usual.iterdir():
+        (folder / entry.name).write_bytes(entry.read_bytes()[:5000])
+    damaged = set(folder.iterdir())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    ModelText(Config(model=tiny_model))
-    (entry,) = (tmp_path / "isoserve/tokenizers").iterdir()
-    whole = entry.read_bytes()
-    entry.write_bytes(whole[:5000])
-    assert ModelText(Config(model=tiny_model)).tokenizer.encode(TEXTS[1], True) == tokenizer.encode(
-        TEXTS[1], True
-    )
-    assert len(entry.read_bytes()) == len(whole)
+    again = ModelText(Config(model=tiny_model)).tokenizer
+    assert again.encode(TEXTS[1], True) == tokenizer.encode(TEXTS[1], True)
+    (mended,) = (entry for entry in folder.iterdir() if entry.stat().st_size > 5000)
+    assert mended in damaged
 
 
 def test_a_long_text_keeps_the_same_tokens_at_its_kept_end(tokenizer):
