@@ -23,8 +23,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     # Tokens that end the reply, EOS included. They are banned until `min_tokens`.
     stop_token_ids: tuple[int, ...] = ()
+    # Banned until `min_tokens` too, though they don't end the reply: EOS under `ignore_eos`.
+    ignored_eos_token_ids: tuple[int, ...] = ()
     # Some token must survive all the masks: the allowed ones, less every bad word's last
-    # token, less the stop tokens if `min_tokens` is set.
+    # token, less the two lists above if `min_tokens` is set.
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     # How many of the best tokens to report beside the chosen one: 0 to the vocabulary's size.

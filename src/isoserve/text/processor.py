@@ -102,6 +102,7 @@ class Processor:
             presence_penalty=params.presence_penalty,
             logit_bias=params.logit_bias or {},
             stop_token_ids=tuple(sorted(stops)),
+            ignored_eos_token_ids=tuple(self._eos_token_ids) if params.ignore_eos else (),
             allowed_token_ids=tuple(params.allowed_token_ids) if params.allowed_token_ids else None,
             bad_words=self._bad_words(params.bad_words or ()),
             logprobs=len(listed) or self._logprob_count("logprobs", params.logprobs),
@@ -180,7 +181,7 @@ class Processor:
     def _check_masks(self, sampling: Sampling) -> None:
         banned = {word[-1] for word in sampling.bad_words}
         if sampling.min_tokens:
-            banned.update(sampling.stop_token_ids)
+            banned.update(sampling.stop_token_ids, sampling.ignored_eos_token_ids)
         allowed = sampling.allowed_token_ids
         if banned.issuperset(allowed) if allowed else len(banned) == self.info.vocab_size:
             raise RequestError(
