@@ -29,12 +29,13 @@ int main(int, char** arguments) {
   size_t stream_bytes = round_up((size_t{1} << 30) / kStreams / pool.threads(), 4096) + 1024;
   size_t bytes = stream_bytes * kStreams * pool.threads();
   Mapping memory(bytes);
-  pool.run(pool.threads(), [&](int task, int) { memset(memory.data() + task * kStreams * stream_bytes, 0, kStreams * stream_bytes); });
+  pool.run(pool.threads(),
+           [&](int task, int) { memset(memory.data() + task * kStreams * stream_bytes, 0, kStreams * stream_bytes); });
   double reading = shortest(pool, [&](int task) {
     const char* at = memory.data() + task * kStreams * stream_bytes;
     U seen = {};
     for (const char* end = at + stream_bytes; at < end; at += kVectorBytes)
-      UNROLL for (size_t s = 0; s < kStreams; ++s) seen |= load<U>(at + s * stream_bytes);
+  UNROLL for (size_t s = 0; s < kStreams; ++s) seen |= load<U>(at + s * stream_bytes);
     return F(seen);
   });
 
@@ -42,7 +43,7 @@ int main(int, char** arguments) {
   double computing = shortest(pool, [&](int) {
     F sums[kChains] = {}, factor = load<F>(memory.data()) + 0.001f, all = {};
     UNROLL for (F& sum : sums) sum = factor + float(&sum - sums);
-    for (int link = 0; link < kLinks; ++link) UNROLL for (F& sum : sums) accumulate(sum, factor, factor);
+    for (int link = 0; link < kLinks; ++link) UNROLL for (F& sum : sums) sum = fma(factor, factor, sum), pin(sum);
     UNROLL for (F sum : sums) all += sum;
     return all;
   });

@@ -6,15 +6,17 @@ namespace isoserve {
 namespace {
 
 // A task takes up to this many tiles through one stripe at a time, while its pages are still cached.
-constexpr int kTaskTiles = 96 / kTileRows;
+constexpr int kTaskTiles = 72 / kTileRows;
 
 // Pairs dimension i with i + size / 2, and pads the result with zeros to whole groups.
 void rotate(const float* __restrict x, const float* __restrict angles, int size, float* __restrict out) {
-  int half = size / 2;
-  for (int i = 0; i < half; ++i) {
-    out[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
-    out[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
-  }
+  int half = size / 2, i = 0;
+  auto turn = [&]<class T>(T) INLINED {
+    T a = load<T>(x + i), b = load<T>(x + half + i), cos = load<T>(angles + i), sin = load<T>(angles + half + i);
+    store(out + i, a * cos - b * sin), store(out + half + i, b * cos + a * sin);
+  };
+  for (; i + kLanes <= half; i += kLanes) turn(F{});
+  for (; i < half; ++i) turn(0.0f);
   std::fill(out + size, out + round_up(size, kGroup), 0.0f);
 }
 
@@ -33,7 +35,8 @@ void store_token(float* key, const float* value, int size, char* keys, char* val
     // The key's buffer is free now, and has the padding that whole vectors need.
     std::copy_n(value, size, key);
     for (int i = 0; i < size; i += 2 * kLanes)
-      store(values + 2 * i, U(round_to_bfloat16(load<F>(key + i))) >> 16 | U(round_to_bfloat16(load<F>(key + i + kLanes))));
+      store(values + 2 * i,
+            U(round_to_bfloat16(load<F>(key + i))) >> 16 | U(round_to_bfloat16(load<F>(key + i + kLanes))));
   } else if constexpr (dtype == Dtype::kFloat16) {
     for (int i = 0; i < size; ++i) {
       store(keys + (i * kPageTokens + token) * 2, float_to_half(key[i]));
@@ -56,7 +59,8 @@ void store_rows(const Attention& op, Device& device, const Batch& batch) {
       const float* from = op.qkv.row(r) + (op.query_heads + head) * size;
       int page = row.pages[row.position / kPageTokens];
       rotate(from, op.angles.row(r), size, key);
-      store_token<dtype>(key, from + heads * size, size, pages.keys(page), pages.values(page), row.position % kPageTokens);
+      store_token<dtype>(key, from + heads * size, size, pages.keys(page), pages.values(page),
+                         row.position % kPageTokens);
     }
   };
   int runs = rows > 2 * kPageTokens ? ceil_div(rows, 2 * kPageTokens) : std::min(rows, 2);
@@ -87,25 +91,34 @@ struct alignas(kLineBytes) Partials {
   static int floats(int size) { return sizeof(Partials) / 4 + kStripes * round_up(size, kGroup); }
 };
 
-// Turns one query's scores in a stripe into weights. `tail` positions of the last page are visible.
-INLINE void exponentiate(float* scores, int pages, int tail, float& maximum, float& sum) {
-  float* last = scores + (pages - 1) * kPageScores;
-  if (tail < kPageTokens)
-    UNROLL for (int i = 0; i < kPageTokens; i += kLanes)
-      store(last + i, lane_numbers() + i < tail ? load<F>(last + i) : splat(-kInfinity));
-  F top = splat(-kInfinity);
-  for (float* page = scores; page <= last; page += kPageScores)
-    UNROLL for (int i = 0; i < kPageTokens; i += kLanes) top = max(top, load<F>(page + i));
-  float peak = largest(top);
-  RowSum total;
-  for (float* page = scores; page <= last; page += kPageScores) {
-    UNROLL for (int i = 0; i < kPageColumns; ++i) {
-      F weights = exp(load<F>(page + i * kLanes) - peak);
+// Hides all but the first `visible` positions of one query's scores in a page.
+INLINE void hide_tail(float* scores, int visible) {
+  UNROLL for (int i = 0; i < kPageTokens; i += kLanes)
+    store(scores + i, lane_numbers() + i < visible ? load<F>(scores + i) : splat(-kInfinity));
+}
+
+// Turns the scores of a few queries in a stripe into weights. `partials` is the first query's.
+template <int Rows>
+INLINE void exponentiate(float* scores, int pages, float* partials, int stride, int stripe) {
+  float* end = scores + pages * kPageScores;
+  F peaks[Rows];
+  UNROLL for (F& peak : peaks) peak = splat(-kInfinity);
+  for (float* page = scores; page != end; page += kPageScores)
+    UNROLL for (int i = 0; i < Rows * kPageColumns; ++i)
+      peaks[i / kPageColumns] = max(peaks[i / kPageColumns], load<F>(page + i * kLanes));
+  UNROLL for (F& peak : peaks) peak = splat(largest(peak));
+  RowSum totals[Rows];
+  for (float* page = scores; page != end; page += kPageScores) {
+    UNROLL for (int i = 0; i < Rows * kPageColumns; ++i) {
+      F weights = exp(load<F>(page + i * kLanes) - peaks[i / kPageColumns]);
       store(page + i * kLanes, weights);
-      total.part[i] += weights;
+      totals[i / kPageColumns].part[i % kPageColumns] += weights;
     }
   }
-  maximum = peak, sum = total.total();
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    auto* own = reinterpret_cast<Partials*>(partials + r * stride);
+    own->maxima[stripe] = peaks[r][0], own->sums[stripe] = totals[r].total();
+  }
 }
 
 // Merges stripes as ((0,4),(2,6)),((1,5),(3,7)). Those from `used` on are empty.
@@ -165,6 +178,9 @@ struct Task {
     if (!partials) partials = queries + tiles * tile_floats;
 
     HeadPages pages = op.cache->head(op.layer, head);
+    for (int q = first_query; q < end_query; ++q)
+      for (int i = 0; i < size; i += kLineBytes / 4)
+        prefetch(op.qkv.row(plan.queries[q].row) + (first_head + plan.queries[q].head) * size + i);
     for (int q = first_query; q < end_query; ++q) {
       const auto& query = plan.queries[q];
       int index = q - first_query;
@@ -179,7 +195,7 @@ struct Task {
 
   void attend_tile(const AttentionPlan::Tile& tile, const HeadPages& pages, int stripe, const float* queries, float* scores,
                    float* partials) const {
-    Stretch stretch = {.head = pages, .table = nullptr, .stripe = stripe, .from = 0, .to = 0, .head_size = size};
+    Stretch stretch = {.head = pages, .table = nullptr, .stripe = stripe, .from = 0, .to = 0, .head_size = size, .cached = tile.first > first_query && plan.queries[tile.first].shared > kStripes * kPageTokens};
     auto each_segment = [&](auto visit) INLINED {
       for (int i = tile.first_segment; i < tile.end_segment; ++i) {
         const auto& segment = plan.segments[i];
@@ -191,12 +207,20 @@ struct Task {
       if (in_stripe)
         kScorers[segment.count - 1](stretch, queries + 2 * segment.first, op.scale, scores + segment.first * kPageTokens);
     });
+    int counts[kTileRows];
     for (int r = 0; r < tile.count; ++r) {
-      int visible = plan.queries[tile.first + r].visible, count = stretch.before(ceil_div(visible, kPageTokens));
-      Partials& mine = partials_of(partials, tile.first + r);
-      if (count)
-        exponentiate(scores + r * kPageTokens, count, visible - stretch.page(count - 1) * kPageTokens, mine.maxima[stripe],
-                     mine.sums[stripe]);
+      unsigned visible = plan.queries[tile.first + r].visible, last = (visible - 1) / kPageTokens;
+      counts[r] = stretch.before(last + 1);
+      if (int(last % kStripes) == stripe)
+        hide_tail(scores + last / kStripes * kPageScores + r * kPageTokens, visible - last * kPageTokens);
+    }
+    // Three queries at once overlap their long chains of dependent steps.
+    for (int r = 0, together; r < tile.count; r += together) {
+      together = kLanes == 16 && r + 3 <= tile.count && counts[r + 1] == counts[r] && counts[r + 2] == counts[r] ? 3 : 1;
+      float* own = partials + (tile.first + r - first_query) * stride;
+      if (!counts[r]) continue;
+      if (together == 3) exponentiate<3>(scores + r * kPageTokens, counts[r], own, stride, stripe);
+      else exponentiate<1>(scores + r * kPageTokens, counts[r], own, stride, stripe);
     }
     each_segment([&](const auto& segment, bool in_stripe) {
       // A query's first segment also starts its chains, which a later one may need.

@@ -30,7 +30,8 @@ void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv
   const Run* previous = nullptr;
   for (const Run& run : runs) {
     int common = 0;
-    if (previous) common = std::mismatch(run.pages, run.pages_end, previous->pages, previous->pages_end).first - run.pages;
+    if (previous)
+      common = std::mismatch(run.pages, run.pages_end, previous->pages, previous->pages_end).first - run.pages;
     common *= kPageTokens;
     for (int output = run.first; output < run.end; ++output) {
       int visible = batch.rows[index(output)].position + 1;

@@ -17,9 +17,11 @@ struct Stretch {
   HeadPages head;
   const int32_t* table;
   int stripe, from, to, head_size;
+  // Whether an earlier tile of the task has just read these pages.
+  bool cached;
 
   // How many of the stripe's pages come before `page`.
-  int before(int page) const { return (page + kStripes - 1 - stripe) / kStripes; }
+  int before(int page) const { return unsigned(page + kStripes - 1 - stripe) / kStripes; }
   int page(int index) const { return index * kStripes + stripe; }
 
   // The page to fetch while `index` is read: the stripe's next, or else the next stripe's first.
@@ -31,8 +33,9 @@ struct Stretch {
 };
 
 // Scores `Columns` vectors of positions, from column `first` of the stripe.
-template <Dtype dtype, int Rows, int Columns>
-INLINE void score_columns(const Stretch& stretch, int first, int end_page, const float* query, float scale, float* scores) {
+template <Dtype dtype, int Rows, int Columns, bool Fetches = true>
+INLINE void score_columns(const Stretch& stretch, int first, int end_page, const float* query, float scale,
+                          float* scores) {
   constexpr int kPairBytes = 2 * kPageTokens * size_of(dtype);
   constexpr int kColumnBytes = dtype == Dtype::kFloat16 ? kVectorBytes / 2 : kVectorBytes;
   // A page's keys and values are twice what is read here, and its columns share the fetching.
@@ -41,13 +44,14 @@ INLINE void score_columns(const Stretch& stretch, int first, int end_page, const
   UNROLL for (int c = 0; c < Columns; ++c) {
     int index = (first + c) / kPageColumns, column = (first + c) % kPageColumns;
     keys[c] = stretch.head.keys(stretch.table[stretch.page(index)]) + column * kColumnBytes;
+    if constexpr (!Fetches) continue;
     int lead = Columns > kPageColumns && index + 1 < end_page;
     ahead[c] = stretch.upcoming(index + lead) + column * (stretch.head_size / 2 * kFetchBytes);
   }
   F sums[Rows][Columns] = {};
   for (int pair = 0; pair < stretch.head_size / 2; ++pair, query += 2 * kTileRows) {
     UNROLL for (int c = 0; c < Columns; ++c)
-      UNROLL for (int i = 0; i < kFetchBytes; i += kLineBytes) prefetch(ahead[c] + pair * kFetchBytes + i);
+      UNROLL for (int i = 0; Fetches && i < kFetchBytes; i += kLineBytes) prefetch(ahead[c] + pair * kFetchBytes + i);
     constexpr bool kPairs = kPairDot && dtype == Dtype::kBfloat16;
     UNROLL for (int step = 0; step < (kPairs ? 1 : 2); ++step) {
       F key[Columns];
@@ -58,13 +62,7 @@ INLINE void score_columns(const Stretch& stretch, int first, int end_page, const
         else if constexpr (dtype == Dtype::kFloat16) key[c] = load_halves(at + step * kPairBytes / 2);
         else key[c] = load<F>(at + step * kPairBytes / 2);
       }
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        F q = splat(query[2 * r + step]);
-        UNROLL for (int c = 0; c < Columns; ++c) {
-          if constexpr (kPairs) accumulate_pairs(sums[r][c], key[c], q);
-          else accumulate(sums[r][c], key[c], q);
-        }
-      }
+      UNROLL for (int r = 0; r < Rows; ++r) accumulate_row<kPairs>(r, sums[r], key, query[2 * r + step]);
     }
   }
   UNROLL for (int c = 0; c < Columns; ++c) {
@@ -78,6 +76,9 @@ template <Dtype dtype, int Rows>
 void score_tile(const Stretch& stretch, const float* query, float scale, float* scores) {
   int column = stretch.before(ceil_div(stretch.from, kPageTokens)) * kPageColumns;
   int end_page = stretch.before(ceil_div(stretch.to, kPageTokens)), end = end_page * kPageColumns;
+  if constexpr (Rows == kTileRows)
+    for (; stretch.cached && column + 2 <= end; column += 2)
+      score_columns<dtype, Rows, 2, false>(stretch, column, end_page, query, scale, scores);
   for (; column + 2 <= end; column += 2) score_columns<dtype, Rows, 2>(stretch, column, end_page, query, scale, scores);
   if constexpr (kPageColumns == 1)
     if (column < end) score_columns<dtype, Rows, 1>(stretch, column, end_page, query, scale, scores);
@@ -97,18 +98,19 @@ INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* wei
     int last = std::min(kPageTokens, stretch.to - page * kPageTokens);
     const char* at = stretch.head.values(stretch.table[page]) + token * token_bytes + first * size_of(dtype);
     const float* weight = weights + index * kPageScores + token;
-    for (const float* stop = weight + (last - token); weight != stop; ++weight, at += token_bytes) {
+    auto add_token = [&]() INLINED {
       F value[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
         if constexpr (dtype == Dtype::kBfloat16) value[v] = v % 2 ? odd_of(load<U>(at + v / 2 * kVectorBytes)) : even_of(load<U>(at + v / 2 * kVectorBytes));
         else if constexpr (dtype == Dtype::kFloat16) value[v] = load_halves(at + v * kVectorBytes / 2);
         else value[v] = load<F>(at + v * kVectorBytes);
       }
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        F w = splat(weight[r * kPageTokens]);
-        UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], value[v], w);
-      }
-    }
+      UNROLL for (int r = 0; r < Rows; ++r) accumulate_row<false>(r, sums[r], value, weight[r * kPageTokens]);
+      ++weight, at += token_bytes;
+    };
+    if constexpr (Rows == kTileRows)
+      for (; token + 4 <= last; token += 4) add_token(), add_token(), add_token(), add_token();
+    for (; token < last; ++token) add_token();
   }
   UNROLL for (int r = 0; r < Rows; ++r)
     UNROLL for (int v = 0; v < Vectors; ++v) store(out + r * stride + first + v * kLanes, sums[r][v]);

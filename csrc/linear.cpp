@@ -1,5 +1,7 @@
 #include "linear.h"
 
+#include <unistd.h>
+
 #include <cmath>
 
 #include "tiles.h"
@@ -7,17 +9,25 @@
 namespace isoserve {
 namespace {
 
-// The inputs in one pass: unpacked, they fill half of a 32 KB first-level cache.
-constexpr int kPassGroups = 16384 / (kGroup * kPanel * 4);
-// A task reuses each unpacked weight for up to this many rows, and each input for up to kTaskPanels.
-constexpr int kBandRows = 256, kTaskPanels = 256 / kPanel;
+// The inputs in one pass. Unpacked, a short pass fills half of a 32 KB first-level cache. Past a few tiles
+// it is better to stream a long one from the second level, and pause the chains less often.
+constexpr int kShortPass = 16384 / (kGroup * kPanel * 4), kLongPass = 20, kShortPassRows = 32;
+// A task reuses each unpacked weight for up to this many rows, and each input for up to kColumnPanels.
+constexpr int kBandRows = 128, kColumnPanels = 256 / kPanel;
+
 // Inputs up to this size stay in the second-level cache from one task to the next.
-constexpr size_t kCachedInputBytes = 256 << 10;
+const size_t kCachedInputBytes = [] {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  return std::max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512l << 10) * 5 / 8;
+#else
+  return 512 << 10;
+#endif
+}();
 
 struct Kernels {
   const TileKernel *leaders, *followers;
-  int follower_rows, leader_prefetches, follower_prefetches;  // The prefetches are per group.
-  int input_bytes;                                            // For one group of one row.
+  int alone_rows, follower_rows, leader_prefetches, follower_prefetches;  // The prefetches are per group.
+  int input_bytes;                                                        // For one group of one row.
 };
 
 template <Format format, int Count, bool Leads>
@@ -30,12 +40,13 @@ template <Format format>
 constexpr Kernels kernels_for() {
   if constexpr (is_integer(format)) {
     auto* tiles = kIntegerTiles<format>.data();
-    return {tiles, tiles, kLeadRows, kIntegerLines<format>, kIntegerLines<format>, sizeof(InputGroup)};
+    return {tiles, tiles, kLeadRows, kLeadRows, kIntegerLines<format>, kIntegerLines<format>, sizeof(InputGroup)};
   } else {
     constexpr int kBlocks = kGroup / kBlock;
     constexpr Format kUnpacked = in_pairs(format) ? Format::kBfloat16 : Format::kFloat32;
-    return {kFloatTiles<format, kLeadRows, true>.data(),
+    return {kFloatTiles<format, kAloneRows, true>.data(),
             kFloatTiles<kUnpacked, kTileRows, false>.data(),
+            kAloneRows,
             kTileRows,
             kBlocks * Reader<format>::kLines,
             kBlocks * kFollowerLines,
@@ -47,52 +58,51 @@ constexpr Kernels kKernels[] = {kernels_for<Format::kFloat32>(),  kernels_for<Fo
                                 kernels_for<Format::kBfloat16>(), kernels_for<Format::kCompressed>(),
                                 kernels_for<Format::kInt8>(),     kernels_for<Format::kInt4>()};
 
-// A run of rows, cut into a leading tile and followers of nearly equal height.
-struct Band {
-  int first, rows, lead, followers;
+// How one product is cut up. A column is a run of panels that go through each pass together, and a task is a
+// band of rows by a run of columns.
+struct Split {
+  const Kernels& kernels;
+  size_t row_bytes;
+  int bands, tile_panels, column_panels, columns, task_columns = 1, band_tasks, pass_groups;
+  unsigned group_bytes;
 
-  Band(int first, int rows, int follower_rows) : first(first), rows(rows) {
-    followers = ceil_div(std::max(0, rows - kLeadRows), follower_rows);
-    lead = std::min(kLeadRows, ceil_div(rows, followers + 1));
+  Split(const Matrix& matrix, int rows, int threads)
+      : kernels(kKernels[int(matrix.format)]), row_bytes(size_t(matrix.groups()) * kernels.input_bytes) {
+    // With many threads, shorter bands keep them all busy.
+    bands =
+        std::max(ceil_div(rows, kBandRows), std::min(ceil_div(4 * threads, matrix.panels()), rows / (2 * kTileRows)));
+    column_panels = tile_panels = rows <= kFewRows && !is_integer(matrix.format) ? kFewRowsPanels : 1;
+    bool cached = tile_panels > 1 || ceil_div(rows, bands) * row_bytes <= kCachedInputBytes;
+    if (!cached) column_panels = std::clamp(bands * matrix.panels() / (12 * threads), 1, kColumnPanels);
+    columns = ceil_div(matrix.panels(), column_panels);
+    // A few rows finish a column so soon that claiming each one would show.
+    if (rows <= kTileRows) task_columns = std::clamp(columns / (12 * threads), 1, 8);
+    band_tasks = ceil_div(columns, task_columns);
+    group_bytes = ceil_div(matrix.bytes(), size_t(matrix.panels()) * matrix.groups());
+    pass_groups = rows <= kShortPassRows || !cached ? kShortPass
+                                                    : ceil_div(matrix.groups(), ceil_div(matrix.groups(), kLongPass));
   }
 
-  // The first row of a tile, counted within the band.
-  int start(int tile) const { return tile ? lead + (tile > 1 ? (rows - lead) * (tile - 1) / followers : 0) : 0; }
+  int tasks() const { return bands * band_tasks; }
+  int first_panel(int task) const { return (bands > 1 ? task % band_tasks : task) * task_columns * column_panels; }
 };
 
-// How one product is cut into tasks: each is a band of rows by a run of panels.
-struct Split {
-  const Matrix& matrix;
-  const Kernels& kernels;
-  int rows, bands, passes, tile_panels, task_panels, columns;
+// The rows of each band, cut into a leading tile and followers of nearly equal height.
+struct Tiling {
+  // Each tile's first row, and each band's first tile. Both end with their totals.
+  std::vector<int> tiles, bands;
 
-  Split(const Matrix& matrix, int rows, int threads) : matrix(matrix), kernels(kKernels[int(matrix.format)]), rows(rows) {
-    bands = ceil_div(rows, kBandRows);
-    // With many threads, shorter bands keep them all busy.
-    if (threads > 2) bands = std::max(bands, std::min(ceil_div(4 * threads, matrix.panels()), rows / (2 * kTileRows)));
-    passes = ceil_div(matrix.groups(), kPassGroups);
-    task_panels = tile_panels = rows <= kFewRows && !is_integer(matrix.format) ? kFewRowsPanels : 1;
-    if (ceil_div(rows, bands) * row_bytes() > kCachedInputBytes)
-      task_panels = std::clamp(bands * matrix.panels() / (12 * threads), 1, kTaskPanels);
-    columns = ceil_div(matrix.panels(), task_panels);
-  }
-
-  int tasks() const { return bands * columns; }
-  size_t row_bytes() const { return size_t(matrix.groups()) * kernels.input_bytes; }
-  int first_panel(int task) const { return task % columns * task_panels; }
-  int first_group(int pass) const { return matrix.groups() * pass / passes; }
-
-  Band band(int index) const {
-    int first = int64_t(rows) * index / bands;
-    return Band(first, int64_t(rows) * (index + 1) / bands - first, kernels.follower_rows);
-  }
-
-  // The bytes that a pass reads: exactly, or for a compressed panel nearly.
-  std::pair<const char*, size_t> stretch(int panel, int pass) const {
-    const char* start = matrix.starts[panel];
-    uint32_t per_group = ceil_div(uint32_t(matrix.starts[panel + 1] - start), matrix.groups());
-    int first = first_group(pass);
-    return {start + size_t(first) * per_group, (first_group(pass + 1) - first) * per_group};
+  Tiling(const Split& split, int rows) {
+    for (int band = 0; band < split.bands; ++band) {
+      int first = rows * band / split.bands, count = rows * (band + 1) / split.bands - first;
+      int followers = count <= split.kernels.alone_rows ? 0 : ceil_div(count - kLeadRows, split.kernels.follower_rows);
+      int lead = std::min(kLeadRows, ceil_div(count, followers + 1));
+      bands.push_back(int(tiles.size()));
+      tiles.push_back(first);
+      for (int i = 0; i < followers; ++i) tiles.push_back(first + lead + (count - lead) * i / followers);
+    }
+    bands.push_back(int(tiles.size()));
+    tiles.push_back(rows);
   }
 };
 
@@ -164,19 +174,6 @@ const float* input_row(const Linear& op, int row, float* spare) {
   return spare;
 }
 
-void prepare_inputs(const Linear& op, Device& device, const Split& split, char* inputs) {
-  auto prepare = [&](const Band& band, int tile, int thread) {
-    float* spare = device.local[thread].get<float>(op.matrix->groups() * kGroup);
-    int first = band.first + band.start(tile), height = band.start(tile + 1) - band.start(tile);
-    for (int r = 0; r < height; ++r)
-      interleave(input_row(op, first + r, spare), *op.matrix, inputs + first * split.row_bytes(), r, height);
-  };
-  int most = Band(0, ceil_div(split.rows, split.bands), split.kernels.follower_rows).followers + 1;
-  device.pool.run(split.bands * most, [&](int task, int thread) {
-    if (Band band = split.band(task / most); task % most <= band.followers) prepare(band, task % most, thread);
-  });
-}
-
 void finish(const Linear& op, const F* sums, int panel, int first_row, int rows) {
   const Matrix& matrix = *op.matrix;
   const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[size_t(panel) * kPanel];
@@ -204,43 +201,39 @@ void prefetch_outputs(const Linear& op, int panel, int first_row, int rows) {
   }
 }
 
-// `after` and `after_task` say what this thread expects to run next.
-void run_task(const Linear& op, const Split& split, int task, const Split& after, int after_task, const char* inputs,
-              Scratch& scratch) {
+// `tiles` holds the first row of each of the band's tiles, then its end. `upcoming` holds the starts of the
+// panels that this thread expects to read next.
+void run_column(const Linear& op, const Split& split, std::span<const int> tiles, int first_panel,
+              std::span<const char* const> upcoming, size_t ahead_step, const char* inputs, Scratch& scratch) {
   const Matrix& matrix = *op.matrix;
   const Kernels& kernels = split.kernels;
-  Band band = split.band(task / split.columns);
-  int starts[kBandRows / kLeadRows + 2];
-  for (int tile = 0; tile <= band.followers + 1; ++tile) starts[tile] = band.start(tile);
-  int first = split.first_panel(task), panels = std::min(split.task_panels, matrix.panels() - first);
-  constexpr int kUnpackedVectors = 2 * kGroup * kPassGroups;
-  F *unpacked = scratch.get<F>(kUnpackedVectors + panels * 2 * band.rows), *sums = unpacked + kUnpackedVectors;
-  Cursor cursors[kTaskPanels];
-  for (int p = 0; p < panels; ++p) cursors[p] = Cursor(matrix.starts[first + p], matrix.format);
-  int prefetches = kernels.leader_prefetches + band.followers * kernels.follower_prefetches;
-  size_t row_bytes = split.row_bytes();
+  int panels = std::min(split.column_panels, matrix.panels() - first_panel), all_groups = matrix.groups();
+  int rows = tiles.back() - tiles.front(), followers = int(tiles.size()) - 2;
+  int pass_groups = split.pass_groups, unpacked_vectors = 2 * kGroup * pass_groups;
+  F *unpacked = scratch.get<F>(unpacked_vectors + panels * 2 * rows), *sums = unpacked + unpacked_vectors;
 
-  for (int index = 0; index < split.passes; ++index) {
-    int group = split.first_group(index), groups = split.first_group(index + 1) - group;
-    bool last = index + 1 == split.passes;
-    // Each pass prefetches the next at an even pace, so memory stays busy while the tiles compute.
-    for (int p = 0; p < panels; ++p) {
-      int later = std::min(after.first_panel(after_task) + p, after.matrix.panels() - 1);
-      auto [start, bytes] = last ? after.stretch(later, 0) : split.stretch(first + p, index + 1);
-      cursors[p].ahead = start;
-      cursors[p].ahead_step = ceil_div(uint32_t(bytes), groups * prefetches);
-    }
+  Cursor cursors[kColumnPanels];
+  for (int p = 0; p < panels; ++p) {
+    cursors[p] = Cursor(matrix.starts[first_panel + p], matrix.format);
+    cursors[p].ahead_step = ahead_step;
+  }
+  // The first pass takes the remainder, or all but the last pass if nothing has to stay in the cache.
+  int groups = !followers && (rows < kSharingRows || rows > kLeadRows) && all_groups > pass_groups ? all_groups - pass_groups : (all_groups - 1) % pass_groups + 1;
+  for (int group = 0; group < all_groups; group += std::exchange(groups, pass_groups)) {
+    bool last = group + groups == all_groups;
+    for (int p = 0; p < panels; ++p)
+      cursors[p].ahead = last ? upcoming[std::min<size_t>(p, upcoming.size() - 1)] : cursors[p].at + pass_groups * split.group_bytes;
     for (int p = 0; p < panels; p += split.tile_panels) {
       const char* shared = is_integer(matrix.format) ? cursors[p].at : reinterpret_cast<char*>(unpacked);
-      for (int tile = 0; tile <= band.followers; ++tile) {
-        int row = starts[tile], height = starts[tile + 1] - row;
-        Pass pass = {.inputs = inputs + (band.first + row) * row_bytes + group * height * kernels.input_bytes,
+      for (int tile = 0; tile <= followers; ++tile) {
+        int row = tiles[tile], height = tiles[tile + 1] - row;
+        Pass pass = {.inputs = inputs + row * split.row_bytes + group * height * kernels.input_bytes,
                      .groups = groups,
-                     .sums = sums + 2 * (p * band.rows + row),
-                     .stride = 2 * band.rows,
-                     .fresh = index == 0,
+                     .sums = sums + 2 * (p * rows + row - tiles[0]),
+                     .stride = 2 * rows,
+                     .fresh = group == 0,
                      .unpacked = unpacked};
-        if (last && band.rows > 2 * kTileRows) prefetch_outputs(op, first + p, band.first + row, height);
+        if (last && rows > kFewRows) prefetch_outputs(op, first_panel + p, row, height);
         if (tile == 0) {
           kernels.leaders[height - 1](cursors + p, pass);
         } else {
@@ -248,9 +241,8 @@ void run_task(const Linear& op, const Split& split, int task, const Split& after
           kernels.followers[height - 1](cursors + p, pass);
           cursors[p].at = resume;
         }
-        if (last)
-          for (int i = 0; i < split.tile_panels; ++i)
-            finish(op, pass.sums + i * pass.stride, first + p + i, band.first + row, height);
+        for (int i = 0; last && i < split.tile_panels; ++i)
+          finish(op, pass.sums + i * pass.stride, first_panel + p + i, row, height);
       }
     }
   }
@@ -283,13 +275,31 @@ void copy_lane(const Matrix& matrix, int panel, int side, int lane, float* to) {
 void Linear::run(Device& device, int rows) const {
   if (!rows) return;
   Pool& pool = device.pool;
-  Split split(*matrix, rows, pool.threads()), following(next ? *next : *matrix, rows, pool.threads());
-  char* inputs = device.shared.get(rows * split.row_bytes());
-  prepare_inputs(*this, device, split, inputs);
+  Split split(*matrix, rows, pool.threads()), following(*next, rows, pool.threads());
+  Tiling tiling(split, rows);
+  for (size_t i = 0; i < norm.size(); i += kLineBytes / sizeof(float)) prefetch(&norm[i]);
+  char* inputs = device.shared.get(rows * split.row_bytes);
+  pool.run(int(tiling.tiles.size()) - 1, [&](int tile, int thread) {
+    float* spare = device.local[thread].get<float>(matrix->groups() * kGroup);
+    int first = tiling.tiles[tile], height = tiling.tiles[tile + 1] - first;
+    for (int r = 0; r < height; ++r)
+      interleave(input_row(*this, first + r, spare), *matrix, inputs + first * split.row_bytes, r, height);
+  });
   pool.run(split.tasks(), [&](int task, int thread) {
+    int band = split.bands > 1 ? task / split.band_tasks : 0;
+    std::span tiles(tiling.tiles.data() + tiling.bands[band], tiling.tiles.data() + tiling.bands[band + 1] + 1);
     bool goes_on = task >= pool.first_task(split.tasks(), thread) && task + 1 < pool.first_task(split.tasks(), thread + 1);
-    if (goes_on) run_task(*this, split, task, split, task + 1, inputs, device.local[thread]);
-    else run_task(*this, split, task, following, pool.first_task(following.tasks(), thread), inputs, device.local[thread]);
+    auto upcoming = goes_on ? std::span(matrix->starts).subspan(split.first_panel(task + 1))
+                            : std::span(next->starts).subspan(following.first_panel(pool.first_task(following.tasks(), thread)));
+    // The tiles of a pass share out the prefetching, so memory stays busy while they compute.
+    unsigned prefetches = split.kernels.leader_prefetches + (tiles.size() - 2) * split.kernels.follower_prefetches;
+    size_t ahead_step = (split.group_bytes + prefetches / 2) / prefetches;
+    int panel = split.first_panel(task), end = std::min(panel + split.task_columns * split.column_panels, matrix->panels());
+    prefetch(matrix->starts.data() + end + kLineBytes / sizeof(char*));
+    for (int later; panel < end; panel = later) {
+      later = panel + split.column_panels;
+      run_column(*this, split, tiles, panel, later < end ? std::span(matrix->starts).subspan(later) : upcoming, ahead_step, inputs, device.local[thread]);
+    }
   });
 }
 

@@ -54,7 +54,7 @@ void transpose(const PanelRows& panel, int element_bytes, T* out) {
         int left = bytes - first * int(sizeof(T));
         if (row && left > 0) memcpy(run, row + first * sizeof(T), left);
       }
-      UNROLL for (int k = 0; k < kRun; ++k) out[(first + k) * kPanel + lane] = run[k];
+  UNROLL for (int k = 0; k < kRun; ++k) out[(first + k) * kPanel + lane] = run[k];
     }
   }
 }

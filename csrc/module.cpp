@@ -26,8 +26,8 @@ void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
 }
 
-void make_matrix(Matrix* self, Device& device, const std::vector<std::pair<Array<uint8_t, 2>, Dtype>>& parts, int inputs,
-                 Format format, bool gated, const Floats& bias) {
+void make_matrix(Matrix* self, Device& device, const std::vector<std::pair<Array<uint8_t, 2>, Dtype>>& parts,
+                 int inputs, Format format, bool gated, const Floats& bias) {
   std::vector<Source> sources;
   size_t rows = 0;
   for (auto& [bytes, dtype] : parts) {
@@ -53,6 +53,7 @@ void bind_slot(Slots& slots, size_t slot, nb::handle sampling, int prompt_length
   read(s.frequency_penalty, "frequency_penalty"), read(s.presence_penalty, "presence_penalty");
   read(s.stop_tokens, "stop_token_ids"), read(s.allowed_tokens, "allowed_token_ids"), read(s.bad_words, "bad_words");
   read(s.logprobs, "logprobs"), read(s.prompt_logprobs, "prompt_logprobs"), read(s.logprob_tokens, "logprob_token_ids");
+  for (nb::handle id : sampling.attr("ignored_eos_token_ids")) s.stop_tokens.push_back(nb::cast<int>(id));
   for (auto [id, bias] : nb::cast<nb::dict>(sampling.attr("logit_bias")))
     s.logit_bias.emplace_back(nb::cast<int>(id), float(nb::cast<double>(bias)));
   slots.samplers.at(slot) = std::move(s);
@@ -70,7 +71,8 @@ nb::tuple run(Program& program, const Slots& slots, const std::vector<std::tuple
   nb::list tokens;
   nb::dict logprobs;
   for (const Choice& choice : *choices) {
-    if (!choice.ids.empty()) logprobs[nb::int_(tokens.size())] = nb::make_tuple(choice.ids, choice.values, choice.ranks);
+    if (!choice.ids.empty())
+      logprobs[nb::int_(tokens.size())] = nb::make_tuple(choice.ids, choice.values, choice.ranks);
     tokens.append(choice.token);
   }
   return nb::make_tuple(tokens, logprobs);
@@ -133,13 +135,15 @@ NB_MODULE(ISOSERVE_MODULE, m) {
           "linear",
           [](Program& self, const Matrix& matrix, Tensor input, Tensor output, std::optional<Tensor> residual,
              const Floats& norm, float epsilon, bool wanted) {
-            self.linear({&matrix, input, output, residual.value_or(Tensor()), to_vector(norm), epsilon, nullptr}, wanted);
+            self.linear({&matrix, input, output, residual.value_or(Tensor()), to_vector(norm), epsilon, nullptr},
+                        wanted);
           },
           "matrix"_a, "input"_a, "output"_a, "residual"_a.none(), "norm"_a.none(), "epsilon"_a, "wanted"_a,
           nb::keep_alive<1, 2>())
       .def(
           "attention",
-          [](Program& self, const Cache& cache, int layer, int heads, float scale, Tensor qkv, Tensor angles, Tensor output,
+          [](Program& self, const Cache& cache, int layer, int heads, float scale, Tensor qkv, Tensor angles,
+             Tensor output,
              bool wanted) { self.attention({&cache, layer, heads, scale, qkv, angles, output}, wanted); },
           nb::keep_alive<1, 2>())
       .def("select_wanted", &Program::select_wanted)

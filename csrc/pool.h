@@ -27,7 +27,7 @@ class Pool {
 
   int threads() const { return int(shares_.size()); }
   // The first of the tasks that `thread` owns.
-  int first_task(int tasks, int thread) const { return int(int64_t(tasks) * thread / threads()); }
+  int first_task(int tasks, int thread) const { return unsigned(tasks) * thread / threads(); }
 
   // Calls work(task, thread) for each task. The caller is thread 0.
   template <class Work>

@@ -53,23 +53,26 @@ void Program::linear(Linear op, bool wanted) {
 void Program::attention(Attention op, bool wanted) {
   const Cache& cache = *op.cache;
   require(op.layer >= 0 && op.layer < cache.layers && op.query_heads % cache.heads == 0 &&
-              op.qkv.width == (op.query_heads + 2 * cache.heads) * cache.head_size && op.angles.width == cache.head_size &&
-              op.output.width == op.query_heads * cache.head_size,
+              op.qkv.width == (op.query_heads + 2 * cache.heads) * cache.head_size &&
+              op.angles.width == cache.head_size && op.output.width == op.query_heads * cache.head_size,
           "the cache doesn't fit its tensors");
   pages_ = std::min(pages_, cache.pages);
-  operations_.push_back([this, op, &plan = plans_[{wanted, op.query_heads / cache.heads}]] { op.run(device_, batch_, plan); });
+  operations_.push_back(
+      [this, op, &plan = plans_[{wanted, op.query_heads / cache.heads}]] { op.run(device_, batch_, plan); });
 }
 
 void Program::select_wanted(Tensor input, Tensor output) {
   require(input.width == output.width, "the tensors differ in width");
   operations_.push_back([=, this] {
-    for (size_t i = 0; i < batch_.wanted.size(); ++i) std::copy_n(input.row(batch_.wanted[i]), input.width, output.row(i));
+    for (size_t i = 0; i < batch_.wanted.size(); ++i)
+      std::copy_n(input.row(batch_.wanted[i]), input.width, output.row(i));
   });
 }
 
 void Program::sample(Linear head) {
   int vocabulary = head.matrix->outputs;
-  head.output = {buffers_.emplace_back(kLogitRows * Tensor::stride(vocabulary) * sizeof(float)).data<float>(), vocabulary};
+  head.output = {buffers_.emplace_back(kLogitRows * Tensor::stride(vocabulary) * sizeof(float)).data<float>(),
+                 vocabulary};
   Tensor input = head.input;
   operations_.push_back([=, this, &head = add_linear(std::move(head))] {
     int rows = int(batch_.wanted.size()), slices = ceil_div(rows, kLogitRows);
@@ -80,7 +83,8 @@ void Program::sample(Linear head) {
       head.run(device_, count);
       device_.pool.run(count, [&](int r, int thread) {
         const Row& row = batch_.rows[batch_.wanted[first + r]];
-        choices_[first + r] = slots_->samplers[row.slot]->choose(head.output.row(r), vocabulary, row, device_.local[thread]);
+        choices_[first + r] =
+            slots_->samplers[row.slot]->choose(head.output.row(r), vocabulary, row, device_.local[thread]);
       });
     }
   });
@@ -90,10 +94,12 @@ void Program::expand(std::span<const Span> spans) {
   batch_.rows.clear(), batch_.wanted.clear();
   for (auto [slot, start, count, wanted] : spans) {
     require(size_t(slot) < slots_->samplers.size() && slots_->samplers[slot], "the slot is empty");
-    require(start >= 0 && count > 0 && size_t(start) + count <= std::min(slots_->max_tokens, slots_->max_pages * kPageTokens) &&
+    require(start >= 0 && count > 0 &&
+                size_t(start) + count <= std::min(slots_->max_tokens, slots_->max_pages * kPageTokens) &&
                 batch_.rows.size() + count <= size_t(max_rows_),
             "the span doesn't fit");
-    const int32_t *tokens = slots_->tokens + slot * slots_->max_tokens, *pages = slots_->pages + slot * slots_->max_pages;
+    const int32_t *tokens = slots_->tokens + slot * slots_->max_tokens,
+                  *pages = slots_->pages + slot * slots_->max_pages;
     auto below = [](uint32_t limit) { return [=](uint32_t value) { return value < limit; }; };
     require(std::all_of(tokens + start, tokens + start + count, below(vocabulary_)), "a token is out of range");
     require(std::all_of(pages, pages + ceil_div(start + count, kPageTokens), below(pages_)), "a page is out of range");

@@ -40,8 +40,7 @@ struct Scores {
     std::fill(data + size, data + padded, data[0]);
     F top[2] = {at(0), at(0)};
     I sizes = {};
-    for (int i = 0; i < padded; i += 2 * kLanes)
-      UNROLL for (int j = 0; j < 2; ++j)
+    for (int i = 0; i < padded; i += 2 * kLanes) UNROLL for (int j = 0; j < 2; ++j)
         top[j] = max(top[j], at(i + j * kLanes)), sizes = max(sizes, I(abs(at(i + j * kLanes))));
     std::fill(data + size, data + padded, -kInfinity);
     if (largest(sizes) >= std::bit_cast<int32_t>(kInfinity)) return {};

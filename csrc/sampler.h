@@ -23,7 +23,7 @@ struct Sampler {
   int64_t seed;
   double temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
   std::vector<std::pair<int, float>> logit_bias;
-  std::vector<int> stop_tokens;
+  std::vector<int> stop_tokens;  // Banned until min_tokens.
   std::optional<std::vector<int>> allowed_tokens;
   std::vector<std::vector<int>> bad_words;
   std::optional<int> logprobs, prompt_logprobs;

@@ -81,17 +81,6 @@ INLINE F fma(F a, F b, F c) {
 #endif
 }
 
-// One more link of a chain. Left to choose among the forms of FMA, GCC shuffles a tile's sums between registers.
-INLINE void accumulate(F& sum, F a, F b) {
-#if defined(ISOSERVE_X86)
-  F value = sum;
-  asm("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
-  sum = value;
-#else
-  sum = fma(a, b, sum);
-#endif
-}
-
 INLINE F max(F a, F b) {
 #if defined(ISOSERVE_X86)
   return ISOSERVE_X86(max_ps)(a, b);
@@ -202,16 +191,41 @@ INLINE F round_to_bfloat16(F a) {
 
 #if defined(ISOSERVE_BF16)
 constexpr bool kPairDot = true;
-// Two links of a chain, the odd elements first.
-INLINE void accumulate_pairs(F& sum, F a, F b) {
-  F value = sum;
-  asm("vdpbf16ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
-  sum = value;
-}
 #else
 constexpr bool kPairDot = false;
-void accumulate_pairs(F& sum, F a, F b);
 #endif
+
+// One more link of each chain in a tile's row, with one input for all lanes. With Pairs it is two links, the
+// odd elements first. On x86 it is assembly, since GCC would shuffle the tile's sums between registers.
+template <bool Pairs, int Count>
+INLINE void accumulate_row([[maybe_unused]] int row, F (&sums)[Count], const F (&weights)[Count], const float& input) {
+#if defined(ISOSERVE_AVX2)
+  if constexpr (Count == 2) {
+    F inputs;
+    asm("vbroadcastss %5, %2; vfmadd231ps %2, %3, %0; vfmadd231ps %2, %4, %1"
+        : "+v"(sums[0]), "+v"(sums[1]), "=&v"(inputs) : "v"(weights[0]), "v"(weights[1]), "m"(input));
+    return;
+  }
+#endif
+  F inputs = splat(input);
+  UNROLL for (int i = 0; i < Count; ++i) {
+    F sum = sums[i];
+#if defined(ISOSERVE_AVX512)
+    // AVX-512 can fetch the input within the FMA, which trades an instruction for a load. Doing so on every
+    // other row suits both a core that is alone and one that shares its issue slots with a sibling thread.
+    if (Count == 1 || (Count == 2 && row % 2 == 0)) {
+      if constexpr (Pairs) asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights[i]), "m"(input));
+      else asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights[i]), "m"(input));
+    } else {
+      if constexpr (Pairs) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights[i]), "v"(inputs));
+      else asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights[i]), "v"(inputs));
+    }
+#else
+    sum = fma(weights[i], inputs, sum);
+#endif
+    sums[i] = sum;
+  }
+}
 
 // Bytes. Lookups and zips act within each run of 16.
 

@@ -24,7 +24,8 @@ struct Cursor {
 
   template <int Count>
   INLINE void prefetch_some() {
-    UNROLL for (int i = 0; i < Count; ++i) prefetch(ahead), ahead += ahead_step;
+    UNROLL for (int i = 0; i < Count; ++i) prefetch(ahead + i * kLineBytes);
+    ahead += Count * ahead_step;
   }
 };
 
@@ -46,6 +47,8 @@ using TileKernel = void (*)(Cursor*, const Pass&);
 constexpr int kFewRows = 2, kFewRowsPanels = kGroup / kPanel;
 // Unpacking takes registers, so a leading tile is shorter. From kSharingRows up, others may follow it.
 constexpr int kLeadRows = kTileRows * 2 / 3, kSharingRows = std::max(kFewRows + 1, kLeadRows / 2);
+// With 32 registers a full tile can just unpack for itself, which beats two tiles that share.
+constexpr int kAloneRows = kTileRows > 8 ? kTileRows : kLeadRows;
 
 // Whether a multiplication takes a pair of inputs at once.
 constexpr bool in_pairs(Format format) { return kPairDot && is_bfloat16(format); }
@@ -123,12 +126,9 @@ void float_tile(Cursor* cursors, const Pass& pass) {
     UNROLL for (int p = 0; p < kPanels; ++p) {
       readers[p].cursor.template prefetch_some<Leads ? Reader<format>::kLines : kFollowerLines>();
       readers[p].block([&](int step, F left, F right) INLINED {
-        if constexpr (Leads && Rows >= kSharingRows) *unpacked++ = left, *unpacked++ = right;
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          F input = splat(x[r * kSteps + step]), *sum = sums[p][r];
-          if constexpr (in_pairs(format)) accumulate_pairs(sum[0], left, input), accumulate_pairs(sum[1], right, input);
-          else accumulate(sum[0], left, input), accumulate(sum[1], right, input);
-        }
+        if constexpr (Leads && Rows >= kSharingRows && Rows <= kLeadRows) *unpacked++ = left, *unpacked++ = right;
+        UNROLL for (int r = 0; r < Rows; ++r)
+          accumulate_row<in_pairs(format)>(r, sums[p][r], {left, right}, x[r * kSteps + step]);
       });
     }
   }

@@ -71,7 +71,9 @@ class ModelSource:
         checkpoint = None
         if config.load_format != "dummy":
             if not all((folder / file).exists() for file in weight_files(folder)):
-                folder = locate(name, [SINGLE, *map(glob.escape, weight_files(folder))], revision, config)
+                folder = locate(
+                    name, [SINGLE, *map(glob.escape, weight_files(folder))], revision, config, progress=True
+                )
             checkpoint = Checkpoint(folder)
         stored = common.dtype or common.torch_dtype or (checkpoint and checkpoint.dtype())
         automatic = "float16" if stored == "float16" else "bfloat16"

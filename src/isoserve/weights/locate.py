@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,25 @@ from isoserve.config import Config
 from isoserve.errors import SetupError
 
 
-def locate(name: str, patterns: Sequence[str], revision: str | None, config: Config) -> Path:
+def locate(
+    name: str, patterns: Sequence[str], revision: str | None, config: Config, *, progress: bool = False
+) -> Path:
     """The folder of `name`, after downloading the files that match `patterns` if it is a hub id."""
     if Path(name).is_dir():
         return Path(name)
     # Imported late: a local model shouldn't wait for it.
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            cache_dir=config.download_dir,
-            token=config.hf_token,
-            allow_patterns=list(patterns),
-        )
+        with nullcontext() if progress else disable_progress_bars():
+            folder = snapshot_download(
+                name,
+                revision=revision,
+                cache_dir=config.download_dir,
+                token=config.hf_token,
+                allow_patterns=list(patterns),
+            )
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise SetupError(
