@@ -65,7 +65,7 @@ void store_rows(const Attention& op, Device& device, const Batch& batch) {
   };
   int runs = rows > 2 * kPageTokens ? ceil_div(rows, 2 * kPageTokens) : std::min(rows, 2);
   device.pool.run(heads * runs, [&](int task, int thread) {
-    work(task / runs, rows * (task % runs) / runs, rows * (task % runs + 1) / runs, thread);
+    work(task / runs, part_start(rows, task % runs, runs), part_start(rows, task % runs + 1, runs), thread);
   });
 }
 
@@ -183,9 +183,9 @@ struct Task {
         prefetch(op.qkv.row(plan.queries[q].row) + (first_head + plan.queries[q].head) * size + i);
     for (int q = first_query; q < end_query; ++q) {
       const auto& query = plan.queries[q];
-      int index = q - first_query;
+      int index = q - first_query, height = plan.tiles[0].count;
       rotate(op.qkv.row(query.row) + (first_head + query.head) * size, op.angles.row(query.row), size, rotated);
-      interleave_query<dtype>(rotated, size, queries + index / kTileRows * tile_floats + index % kTileRows * 2);
+      interleave_query<dtype>(rotated, size, queries + index / height * tile_floats + index % height * 2);
     }
     for (int stripe = first_stripe; stripe < end_stripe; ++stripe)
       for (int t = 0; t < tiles; ++t)
@@ -251,7 +251,7 @@ void run_attention(const Attention& op, Device& device, const Batch& batch, cons
   if (runs * heads * kStripes < enough) runs = std::min(tiles, ceil_div(enough, heads * kStripes));
   auto task_of = [&](int index) {
     int run = index % runs;
-    return Task<dtype>{op, plan, index / runs, tiles * run / runs, tiles * (run + 1) / runs};
+    return Task<dtype>{op, plan, index / runs, part_start(tiles, run, runs), part_start(tiles, run + 1, runs)};
   };
   if (runs * heads >= enough || device.pool.threads() == 1) {
     device.pool.run(runs * heads, [&](int index, int thread) {

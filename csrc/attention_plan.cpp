@@ -6,7 +6,7 @@
 
 namespace isoserve {
 
-void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv) {
+void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv, int least_tiles) {
   queries.clear(), segments.clear(), tiles.clear();
   int count = int(wanted_only ? batch.wanted.size() : batch.rows.size());
   auto index = [&](int output) { return wanted_only ? batch.wanted[output] : output; };
@@ -44,8 +44,9 @@ void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv
     previous = &run;
   }
 
-  for (int first = 0, total = int(queries.size()); first < total; first += kTileRows) {
-    int end = std::min(first + kTileRows, total), first_segment = int(segments.size());
+  int total = int(queries.size()), height = std::clamp(total / least_tiles, 1, kTileRows);
+  for (int first = 0; first < total; first += height) {
+    int end = std::min(first + height, total), first_segment = int(segments.size());
     add_segments(batch, first, first, end, 0);
     tiles.push_back({first, end - first, first_segment, int(segments.size())});
   }

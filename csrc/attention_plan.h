@@ -29,7 +29,8 @@ struct AttentionPlan {
   std::vector<Segment> segments;
   std::vector<Tile> tiles;
 
-  void build(const Batch& batch, bool wanted_only, int heads_per_kv);
+  // Tiles are shortened if it takes that to have `least_tiles`, so that one stream can use many cores.
+  void build(const Batch& batch, bool wanted_only, int heads_per_kv, int least_tiles);
 
  private:
   void add_segments(const Batch& batch, int tile_first, int first, int end, int from);

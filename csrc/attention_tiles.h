@@ -8,7 +8,6 @@
 
 namespace isoserve {
 
-constexpr int kStripes = 8;
 constexpr int kPageColumns = kPageTokens / kLanes;
 constexpr int kPageScores = kTileRows * kPageTokens;
 

@@ -7,6 +7,8 @@
 namespace isoserve {
 
 constexpr int kPageTokens = 16;
+// Page p of a sequence belongs to stripe p mod 8.
+constexpr int kStripes = 8;
 
 struct Row {
   // The tokens and the page table of the row's sequence.

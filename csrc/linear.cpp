@@ -94,7 +94,7 @@ struct Tiling {
 
   Tiling(const Split& split, int rows) {
     for (int band = 0; band < split.bands; ++band) {
-      int first = rows * band / split.bands, count = rows * (band + 1) / split.bands - first;
+      int first = part_start(rows, band, split.bands), count = part_start(rows, band + 1, split.bands) - first;
       int followers = count <= split.kernels.alone_rows ? 0 : ceil_div(count - kLeadRows, split.kernels.follower_rows);
       int lead = std::min(kLeadRows, ceil_div(count, followers + 1));
       bands.push_back(int(tiles.size()));

@@ -19,6 +19,13 @@ constexpr T round_up(T a, std::type_identity_t<T> b) {
   return ceil_div(a, b) * b;
 }
 
+// Where the part of this index starts, when `count` things are cut into nearly equal parts.
+constexpr int part_start(int count, int index, int parts) {
+  uint64_t product = uint64_t(count) * index;
+  // Older processors divide 32 bits several times faster.
+  return product >> 32 ? product / parts : uint32_t(product) / parts;
+}
+
 // Adding this rounds a small number to an integer, to nearest even, and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 

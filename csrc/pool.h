@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "maths.h"
+
 namespace isoserve {
 
 // Flushes denormals and rounds to nearest while it lives, then restores the caller's mode.
@@ -27,7 +29,7 @@ class Pool {
 
   int threads() const { return int(shares_.size()); }
   // The first of the tasks that `thread` owns.
-  int first_task(int tasks, int thread) const { return unsigned(tasks) * thread / threads(); }
+  int first_task(int tasks, int thread) const { return part_start(tasks, thread, threads()); }
 
   // Calls work(task, thread) for each task. The caller is thread 0.
   template <class Work>

@@ -58,7 +58,7 @@ void Program::attention(Attention op, bool wanted) {
           "the cache doesn't fit its tensors");
   pages_ = std::min(pages_, cache.pages);
   operations_.push_back(
-      [this, op, &plan = plans_[{wanted, op.query_heads / cache.heads}]] { op.run(device_, batch_, plan); });
+      [this, op, &plan = plans_[{wanted, op.query_heads, cache.heads}]] { op.run(device_, batch_, plan); });
 }
 
 void Program::select_wanted(Tensor input, Tensor output) {
@@ -78,7 +78,7 @@ void Program::sample(Linear head) {
     int rows = int(batch_.wanted.size()), slices = ceil_div(rows, kLogitRows);
     choices_.resize(rows);
     for (int slice = 0; slice < slices; ++slice) {
-      int first = rows * slice / slices, count = rows * (slice + 1) / slices - first;
+      int first = part_start(rows, slice, slices), count = part_start(rows, slice + 1, slices) - first;
       head.input.data = input.row(first);
       head.run(device_, count);
       device_.pool.run(count, [&](int r, int thread) {
@@ -114,7 +114,10 @@ const std::vector<Choice>& Program::run(const Slots& slots, std::span<const Span
   FloatMode mode;
   slots_ = &slots;
   expand(spans);
-  for (auto& [key, plan] : plans_) plan.build(batch_, key.first, key.second);
+  for (auto& [key, plan] : plans_) {
+    auto [wanted, query_heads, kv_heads] = key;
+    plan.build(batch_, wanted, query_heads / kv_heads, ceil_div(device_.pool.threads(), kv_heads * kStripes));
+  }
   for (auto& operation : operations_) operation();
   return choices_;
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <span>
+#include <tuple>
 
 #include "attention.h"
 #include "linear.h"
@@ -44,8 +45,8 @@ class Program {
   int max_rows_, pages_ = std::numeric_limits<int>::max(), vocabulary_ = 0;
   std::deque<Mapping> buffers_;
   std::deque<Linear> linears_;
-  // By whether they are for wanted rows, and by query heads per KV head.
-  std::map<std::pair<bool, int>, AttentionPlan> plans_;
+  // By whether they are for wanted rows, and by query heads and KV heads.
+  std::map<std::tuple<bool, int, int>, AttentionPlan> plans_;
   std::vector<std::function<void()>> operations_;
 
   const Slots* slots_ = nullptr;

@@ -207,7 +207,8 @@ INLINE void accumulate_row([[maybe_unused]] int row, F (&sums)[Count], const F (
     return;
   }
 #endif
-  F inputs = splat(input);
+  // A pair is no number, and must not meet float arithmetic on its way.
+  F inputs = Pairs ? F(U{} + load<uint32_t>(&input)) : splat(input);
   UNROLL for (int i = 0; i < Count; ++i) {
     F sum = sums[i];
 #if defined(ISOSERVE_AVX512)

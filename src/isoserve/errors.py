@@ -1,8 +1,22 @@
 """Errors that are the user's to fix. Each message is one sentence that says what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SetupError(ValueError):
     """The engine can't start with this model, these flags or this machine."""
+
+
+@contextmanager
+def reading_model() -> Iterator[None]:
+    """Makes a file that can't be read the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"Can't read the model's files ({error}); check the path and its permissions."
+        ) from error
 
 
 class RequestError(ValueError):

@@ -195,8 +195,8 @@ class LLM:
                     bar.update(task, completed=len(replies) - len(running), rate=rate)
         finally:
             # After an error or Ctrl-C, the next call starts clean.
-            for request_id in running:
-                engine.abort(request_id)
+            if running:
+                engine.clear()
             if show_progress:
                 bar.stop()
 

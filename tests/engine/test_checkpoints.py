@@ -83,6 +83,8 @@ def test_tying(tmp_path, caplog):
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     reference = write_toy(tmp_path / "copy", untied, weights)
     assert same(write_toy(tmp_path / "equal", toy_config(WIDE), weights), reference)
+    head_only = {name: value for name, value in weights.items() if "embed" not in name}
+    assert same(write_toy(tmp_path / "head only", toy_config(WIDE), head_only), reference)
     del weights["lm_head.weight"]
     assert same(write_toy(tmp_path / "tied", toy_config(WIDE), weights), reference)
     assert not caplog.text
@@ -115,6 +117,8 @@ def test_the_fingerprint_names_what_decides_the_answer(odd_model, tmp_path):
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_scaling": {"factor": 16}}, "needs a type"),
+        ({"rope_theta": 1e-50}, "rope_theta"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
@@ -154,6 +158,11 @@ def test_a_broken_file(tmp_path, name, change, message):
     file.write_bytes(change(file.read_bytes())) if change else file.unlink()
     with pytest.raises(SetupError, match=message):
         start(model)
+
+
+def test_a_path_that_cannot_be_read():
+    with pytest.raises(SetupError, match="Can't read"):
+        start("/" + "x" * 300)
 
 
 def test_integer_weights_are_refused(tmp_path):

@@ -171,7 +171,9 @@ def test_rows_that_share_pages_in_a_tree(wide_model, threads):
         for i, length in enumerate([600, 150, 600, 431, 16, 431] * 3)
     ]
     requests = [request(i, prompt, 20) for i, prompt in enumerate(prompts)]
-    assert run(start(wide_model, threads=threads), requests) == cold(start(wide_model), requests)
+    engine, expected = start(wide_model, threads=threads), cold(start(wide_model), requests)
+    assert run(engine, requests) == expected
+    assert run(engine, requests[:1]) == expected[:1]
 
 
 def test_a_preempted_request_keeps_its_random_stream(odd_model):

@@ -17,7 +17,12 @@ MIB, GIB = 2**20, 2**30
 
 def sized(memory, length=8192, **settings):
     return size_cache(
-        Config(model="", **settings), length, page_bytes=MIB, weight_bytes=624 * MIB, memory=memory
+        Config(model="", **settings),
+        length,
+        page_bytes=MIB,
+        weight_bytes=624 * MIB,
+        step_bytes=100 * MIB,
+        memory=memory,
     )
 
 
@@ -37,7 +42,8 @@ def test_cache_sizes():
 @pytest.mark.parametrize(
     ("memory", "settings", "message"),
     [
-        (GIB, {}, "smaller model"),
+        (900 * MIB, {}, "smaller model"),
+        (GIB, {}, "chunked prefill"),
         (GIB + 100 * MIB, {}, "lower --max-model-len"),
         (8 * GIB, {"num_gpu_blocks_override": 16}, "holds 256 tokens"),
         (8 * GIB, {"kv_cache_memory_bytes": 1, "max_model_len": -1}, "holds 0 tokens"),

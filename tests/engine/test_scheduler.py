@@ -120,6 +120,19 @@ def test_without_chunking_a_prompt_runs_whole():
     assert [[span.count for span in sim.step()] for _ in range(2)] == [[60], [60]]
 
 
+def test_a_request_that_does_not_fit_is_not_looked_up_at_every_step(monkeypatch):
+    sim = Simulation(pages=10, rows=200)
+    sim.add(0, [1] * 65, 30)
+    sim.step()
+    sim.add(1, [1] * 64 + [2] * 90, 1)
+    sim.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(PagePool, "find", lambda *_: pytest.fail("looked up again"))
+        for _ in range(10):
+            sim.step()
+    assert len(sim.finish()) == 2
+
+
 def test_aborted_requests_leave_the_queue():
     sim = Simulation()
     for id in range(1000):

@@ -197,6 +197,8 @@ def test_endings_and_masks(tiny, reference_tokenizer):
 
     assert ending(logit_bias={"2": 1000}) == (1, "stop", None)
     assert ending(logit_bias={"2": 100}, min_tokens=3) == (4, "stop", None)
+    fields = {"logit_bias": {"2": 100}, "min_tokens": 3, "max_tokens": 5, **EXACT, "ignore_eos": True}
+    assert [token == 2 for token in tiny.choice([7], **fields)["token_ids"]] == [False] * 3 + [True] * 2
     assert ending(logit_bias={"2": 100}, ignore_eos=True) == (6, "length", None)
     assert ending(logit_bias={"49151": 100}, stop_token_ids=[49151]) == (1, "stop", 49151)
     detection = {"max_pattern_size": 2, "min_count": 3}

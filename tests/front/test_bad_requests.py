@@ -9,7 +9,10 @@ import pytest
 
 from front.harness import EXACT, HELLO, bits
 from isoserve import SamplingParams
+from isoserve.request import Logprobs, Output, Request, Sampling
 from isoserve.server import wire
+from isoserve.server.job import MAX_LOGPROBS, Job
+from isoserve.text.reply import Reply
 
 JSON = {"Content-Type": "application/json"}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -183,3 +186,20 @@ def test_no_value_of_any_field_causes_a_500(tiny, path, good, kinds):
     for case in cases:
         response = tiny.http.post(path, content=json.dumps(good | {"max_tokens": 1} | case), headers=JSON)
         assert response.status_code in (200, 400, 404) and 'data: {"error"' not in response.text, case
+
+
+def test_logprobs_that_are_sure_to_pass_the_limit_are_refused_at_once(tiny):
+    body = {"prompt": [7], "max_tokens": 8000, "logprobs": 20, "n": 100, "ignore_eos": True}
+    assert error(tiny.http.post("/v1/completions", json=body))["param"] == "logprobs"
+
+
+def test_other_logprobs_are_counted_as_they_grow():
+    request = Request(id=0, prompt=[7], sampling=Sampling(max_tokens=8000, logprobs=0))
+    job = Job([Reply(request, SamplingParams(), None, None)], 1, None)
+    [choice] = job.choices
+    position = Logprobs(*[[0] * (MAX_LOGPROBS // 4)] * 3)
+    for _ in range(5):
+        assert job.error is None
+        choice.reply.add(Output(0, [5], [position]))
+        job.advanced(choice, 1)
+    assert (job.error.status, job.error.param) == (400, "logprobs")

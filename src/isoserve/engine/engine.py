@@ -4,6 +4,8 @@ from typing import Literal
 
 from isoserve.backends.base import NOT_FINITE, Report
 from isoserve.config import Config
+from isoserve.engine.pages import PagePool
+from isoserve.engine.scheduler import Scheduler
 from isoserve.engine.sequence import Sequence, Span
 from isoserve.engine.setup import build
 from isoserve.request import Logprobs, Output, Request, Stats, Step
@@ -29,6 +31,11 @@ class Engine:
 
     def abort(self, id: int) -> None:
         self.scheduler.remove(id)
+
+    def clear(self) -> None:
+        """Drops every request and the cache. Safe even after an interrupt in the middle of a step."""
+        self.scheduler = Scheduler(self.scheduler.limits, PagePool(self.info.pages))
+        self._reported_preemptions = 0
 
     def stats(self) -> Stats:
         scheduler, running = self.scheduler, len(self.scheduler.running)

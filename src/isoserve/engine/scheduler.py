@@ -41,6 +41,8 @@ class Scheduler:
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
         self._arrivals = itertools.count()
         self._slots = list(reversed(range(limits.sequences)))
+        # The head of the queue if it didn't fit, and the pages that were available then.
+        self._blocked: tuple[tuple[int, int], int] | None = None
         # The step being planned: rows not yet given out, and the pages that it is about to compute.
         self._spare = 0
         self._claimed: set[Key] = set()
@@ -114,13 +116,18 @@ class Scheduler:
         if not self._waiting or not self._slots:
             return None
         sequence = self._waiting[0][1]
+        # Looking up a long prefix again at every step would slow the running streams.
+        if self._blocked and self._blocked[0] == sequence.order and self.pool.available <= self._blocked[1]:
+            return None
         self._adopt(sequence)
         fits_pool = _pages_for(len(sequence.tokens)) - len(sequence.pages) <= self.pool.available
         if not fits_pool or not (self.limits.chunked or sequence.pending <= self._spare):
             self._drop_pages(sequence)
             if not sequence.preempted:
                 sequence.cached_tokens = 0
+            self._blocked = None if fits_pool else (sequence.order, self.pool.available)
             return None
+        self._blocked = None
         heapq.heappop(self._waiting)
         sequence.slot = self._slots.pop()
         bisect.insort(self.running, sequence, key=lambda running: running.order)

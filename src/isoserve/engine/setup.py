@@ -1,5 +1,6 @@
 """Builds an engine's parts from a config."""
 
+import logging
 from dataclasses import dataclass
 
 from isoserve.backends.cpu.machine import total_memory
@@ -13,6 +14,8 @@ from isoserve.engine.speculation import Drafter, ModelDrafter, NgramDrafter
 from isoserve.errors import SetupError
 from isoserve.models.source import ModelSource
 from isoserve.request import EngineInfo
+
+logger = logging.getLogger("isoserve")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ def _limits(config: Config, length: int, step_rows: int) -> Limits:
         rows = min(config.max_num_batched_tokens, step_rows + sequences)
     else:
         rows = max(config.max_num_batched_tokens, length)
+        if config.long_prefill_token_threshold:
+            logger.warning("--long-prefill-token-threshold does nothing while chunked prefill is off.")
     return Limits(
         sequences=sequences,
         rows=rows,
@@ -62,14 +67,16 @@ def build(config: Config) -> Parts:
     sources = [target, draft] if draft else [target]
     backend = start_backend(config, target.format)
     page_bytes = sum(backend.page_bytes(source.cache_shape) for source in sources)
+    length = context_length(config, target.model.max_length)
+    limits = _limits(config, length, backend.step_rows)
     pages, length = size_cache(
         config,
-        context_length(config, target.model.max_length),
+        length,
         page_bytes=page_bytes,
         weight_bytes=sum(source.weight_bytes for source in sources),
+        step_bytes=4 * limits.rows * sum(source.model.row_width for source in sources),
         memory=total_memory(),
     )
-    limits = _limits(config, length, backend.step_rows)
     try:
         digests = [source.load(backend) for source in sources]
         programs = [

@@ -4,8 +4,8 @@ from isoserve.config import PAGE_SIZE, Config
 from isoserve.errors import SetupError
 
 _GIB = 2**30
-# For Python, the tokenizer and activations.
-_OVERHEAD_BYTES = 400 * 2**20
+# For Python, the tokenizer and logits.
+_OVERHEAD_BYTES = 300 * 2**20
 
 
 def _size(count: int) -> str:
@@ -25,15 +25,21 @@ def context_length(config: Config, model_limit: int) -> int:
 
 
 def size_cache(
-    config: Config, length: int, *, page_bytes: int, weight_bytes: int, memory: int
+    config: Config, length: int, *, page_bytes: int, weight_bytes: int, step_bytes: int, memory: int
 ) -> tuple[int, int]:
     """The number of pages, and the context length, which shrinks to fit only if the user said so."""
     left = memory - weight_bytes - _OVERHEAD_BYTES
+    if 0 < left <= step_bytes:
+        raise SetupError(
+            f"One step could take {_size(step_bytes)}, but only {_size(left)} of memory is left beside the "
+            "weights; leave chunked prefill on, or lower --max-num-batched-tokens."
+        )
     if left <= 0:
         raise SetupError(
             f"The weights need {_size(weight_bytes)} and the server {_size(_OVERHEAD_BYTES)}, but there is "
             f"only {_size(memory)} of memory; use a smaller model or --quantization int8."
         )
+    left -= step_bytes
     context_pages = -(-length // PAGE_SIZE)
     if config.num_gpu_blocks_override is not None:
         flag, pages = (
@@ -43,7 +49,7 @@ def size_cache(
     elif config.kv_cache_memory_bytes is not None:
         flag, pages = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes // page_bytes
     elif config.gpu_memory_utilization is not None:
-        share = int(memory * config.gpu_memory_utilization) - weight_bytes - _OVERHEAD_BYTES
+        share = int(memory * config.gpu_memory_utilization) - (memory - left)
         flag, pages = "--gpu-memory-utilization", max(0, share) // page_bytes
     else:
         wanted = min(max(4 * _GIB // page_bytes, 2 * context_pages), config.max_num_seqs * context_pages)

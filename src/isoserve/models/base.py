@@ -28,6 +28,8 @@ class Model(Protocol):
     vocab_size: int
     max_length: int
     parameters: int
+    # About how many activations each row of a step keeps.
+    row_width: int
     # Everything but the weights that decides the logits.
     identity: str
 

@@ -65,6 +65,7 @@ class Llama:
         layer = 2 * heads * shape.head_dim + 3 * shape.intermediate_size
         tables = 1 if shape.tie_word_embeddings else 2
         self.parameters = shape.hidden_size * (shape.num_hidden_layers * layer + tables * shape.vocab_size)
+        self.row_width = 4 * shape.hidden_size + 2 * heads * shape.head_dim + 2 * shape.intermediate_size
         self.identity = f"{shape} {self.rope}"
 
     def cache_shape(self, dtype: Dtype) -> CacheShape:

@@ -2,7 +2,7 @@
 
 import math
 from decimal import Context, Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -21,7 +21,7 @@ _REQUIRED = {
 class Rope(msgspec.Struct, frozen=True):
     rope_type: str
     original_max_position_embeddings: Length
-    rope_theta: Positive = 10000.0
+    rope_theta: Annotated[float, msgspec.Meta(ge=1, le=1e30)] = 10000.0
     partial_rotary_factor: float = 1.0
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
@@ -37,7 +37,9 @@ class Rope(msgspec.Struct, frozen=True):
             if not isinstance(section, dict):
                 raise SetupError(f"The model's {key} must be an object; repair config.json.")
             if section:
-                merged |= section | {"rope_type": section.get("rope_type") or section.get("type")}
+                merged |= section | {
+                    "rope_type": section.get("rope_type") or section.get("type") or merged.get("rope_type")
+                }
         merged["rope_type"] = merged.get("rope_type") or "default"
         rope = parse(merged, Rope)
         if rope.rope_type in ("dynamic", "longrope"):
@@ -51,6 +53,8 @@ class Rope(msgspec.Struct, frozen=True):
             )
         if missing := [key for key in _REQUIRED[rope.rope_type] if merged.get(key) is None]:
             raise SetupError(f"RoPE type {rope.rope_type!r} needs {missing[0]}; add it to config.json.")
+        if rope.rope_type == "default" and rope.factor != 1:
+            raise SetupError("A RoPE factor needs a type; set rope_type to linear or llama3 beside it.")
         if rope.high_freq_factor <= rope.low_freq_factor:
             raise SetupError("RoPE's high_freq_factor must exceed its low_freq_factor; repair config.json.")
         if rope.partial_rotary_factor != 1:

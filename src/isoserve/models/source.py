@@ -8,7 +8,7 @@ import msgspec
 
 from isoserve.backends.base import Backend, Dtype, Format
 from isoserve.config import Config
-from isoserve.errors import SetupError
+from isoserve.errors import SetupError, reading_model
 from isoserve.models.base import Model, parse
 from isoserve.models.llama import Llama
 from isoserve.weights.checkpoint import INDEX, SINGLE, Checkpoint, RandomTensors, Tensors, weight_files
@@ -57,6 +57,7 @@ def _family(common: _Common) -> type[Model]:
 class ModelSource:
     """A model that has been found and checked. `load` then reads its weights."""
 
+    @reading_model()
     def __init__(self, name: str, revision: str | None, overrides: dict[str, Any], config: Config) -> None:
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         folder = locate(name, ["config.json", INDEX], revision, config)
@@ -85,6 +86,7 @@ class ModelSource:
         # An estimate, until the weights are loaded.
         self.weight_bytes = int(self.model.parameters * _BITS[self.format] / 8)
 
+    @reading_model()
     def load(self, backend: Backend) -> str:
         """Returns a digest of all that decides the logits, the arithmetic aside."""
         loader = Loader(self._tensors, backend, self.format)

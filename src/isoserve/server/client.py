@@ -133,7 +133,7 @@ class EngineClient:
                 del self._in_engine[output.id]
             if reply.finish_reason:
                 self._finish(choice)
-            choice.job.advanced(choice)
+            choice.job.advanced(choice, len(reply.token_ids) - before)
             if choice is self._on_trial:
                 self._withdraw([choice])
                 self._resume()

@@ -17,7 +17,7 @@ from isoserve.errors import RequestError
 from isoserve.request import Logprobs, Sampling
 from isoserve.sampling_params import SamplingParams, check_integer
 from isoserve.server import wire
-from isoserve.server.job import ApiError, Choice, Job
+from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, ApiError, Choice, Job
 from isoserve.server.service import Service, served_names
 from isoserve.server.wire import GenerationBody, StreamOptions
 from isoserve.text.processor import Prompt
@@ -141,6 +141,14 @@ class Generation(ABC):
                 )
             self.prompts.append(prompt)
             self.replies += processor.replies(prompt, params, sampling, body.priority, body.cache_salt)
+        if sampling.logprobs is not None:
+            # Replies that may end early are counted as they grow.
+            limits = (reply.request.sampling for reply in self.replies)
+            certain = sum(
+                each.min_tokens if each.stop_token_ids or params.stop else each.max_tokens for each in limits
+            )
+            if certain * (sampling.logprobs + 1) > MAX_LOGPROBS:
+                raise RequestError(TOO_MANY_LOGPROBS, "logprobs")
         self._prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
         if server.enable_log_requests:
             shown = [(prompt.text or prompt.token_ids)[: server.max_log_len] for prompt in self.prompts]

@@ -7,6 +7,12 @@ from collections.abc import Sequence
 
 from isoserve.text.reply import Reply
 
+# Replies keep their logprobs until their request ends, at about 100 bytes each.
+MAX_LOGPROBS = 4_000_000
+TOO_MANY_LOGPROBS = (
+    f"A request's replies may hold at most {MAX_LOGPROBS} logprobs; ask for fewer, or split it."
+)
+
 
 class ApiError(Exception):
     """An error reply with another status than a bad value's."""
@@ -39,12 +45,17 @@ class Job:
         """Choices that haven't been given to the engine yet."""
         self.unfinished = len(self.choices)
         self.error: ApiError | None = None
+        self._logprobs = 0
         self._interval = stream_interval
         self._changed: dict[Choice, None] = {}
         self._waiter: asyncio.Future[None] | None = None
 
-    def advanced(self, choice: Choice) -> None:
+    def advanced(self, choice: Choice, tokens: int) -> None:
         reply = choice.reply
+        if reply.logprobs:
+            self._logprobs += tokens * len(reply.logprobs[0].values)
+            if self._logprobs > MAX_LOGPROBS:
+                self.fail(ApiError(400, "BadRequestError", TOO_MANY_LOGPROBS, "logprobs"))
         if reply.finish_reason:
             self.unfinished -= 1
         if self._interval is None:

@@ -36,6 +36,8 @@ class Loader:
     ) -> tuple[Linear, Linear]:
         # Four bits here cost more accuracy than in all the layers together.
         format = "int8" if self.format == "int4" else self.format
+        if tied and f"{embedding}.weight" not in self.tensors and f"{head}.weight" in self.tensors:
+            embedding, head = head, embedding
         table = self.tensors.read(f"{embedding}.weight", vocabulary, width)
         packed = self._count(self.backend.linear([table], format, bias=None, gated=False))
         if tied and f"{head}.weight" not in self.tensors:

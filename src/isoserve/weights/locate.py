@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from isoserve.config import Config
-from isoserve.errors import SetupError
+from isoserve.errors import SetupError, reading_model
 
 
+@reading_model()
 def locate(
     name: str, patterns: Sequence[str], revision: str | None, config: Config, *, progress: bool = False
 ) -> Path:
