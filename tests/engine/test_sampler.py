@@ -141,7 +141,8 @@ def test_extreme_values_still_give_a_token(model, mode):
             i, PROMPT, 3, temperature=rng.choice(sizes), repetition_penalty=rng.choice(sizes),
             top_p=rng.choice([*sizes[:4], 1 - 2**-53]), min_p=rng.choice([0, *sizes[:4]]),
             top_k=rng.choice([0, 1, VOCAB]), logit_bias={PROMPT[0]: rng.choice(sizes), 3: -rng.choice(sizes)},
-            allowed_token_ids=rng.choice([None, (3,), (3, PROMPT[0])]), seed=rng.choice([-(2**63), 2**63 - 1]),
+            allowed_token_ids=rng.choice([None, (3,), (3, PROMPT[0])]),
+            seed=rng.choice([-(2**63), 2**63 - 1]),
         )
         for i in range(400)
     ]  # fmt: skip

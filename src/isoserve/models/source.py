@@ -49,7 +49,7 @@ def _family(common: _Common) -> type[Model]:
     if common.quantization_config:
         method = common.quantization_config.get("quant_method")
         raise SetupError(
-            f"Checkpoints quantized with {method!r} aren't supported; use the original with --quantization int8."
+            f"Checkpoints quantized with {method!r} aren't supported; use the original with -q int8."
         )
     return family
 
