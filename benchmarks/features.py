@@ -146,7 +146,7 @@ def crowd(options: argparse.Namespace) -> dict[str, Any]:
         def timed(clients: int) -> Callable[[], float]:
             return lambda: rate(server, [ids(32) for _ in range(clients)], 96)
 
-        return {"160 clients against 16": versus(timed(16), timed(160), 1)}
+        return {"160 clients against 16": versus(timed(16), timed(160), 3)}
 
 
 def scheduler(_: argparse.Namespace) -> dict[str, Any]:
