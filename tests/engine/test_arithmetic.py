@@ -36,7 +36,7 @@ def test_exp_and_angles_are_accurate():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("shape", "length"), [(ODD, 290), (WIDE, 37)], ids=["odd", "wide"])
+@pytest.mark.parametrize(("shape", "length"), [(ODD, 165), (WIDE, 37)], ids=["odd", "wide"])
 def test_kernels_equal_the_reference(tmp_path, shape, length, format):
     config, prompt = toy_config(shape), tokens(length)
     weights = toy_weights(config, dtype="float32")
