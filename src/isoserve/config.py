@@ -8,6 +8,7 @@ PAGE_SIZE = 16
 """Tokens in a page of the KV cache. The arithmetic depends on it, so it is no setting."""
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+Quantization = Literal["int8", "int4", "fp8", "bitsandbytes", "gptq", "awq", "compressed-tensors", "modelopt"]
 
 
 class Speculation(msgspec.Struct, frozen=True):
@@ -89,13 +90,20 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     download_dir: str | None = None
     hf_token: str | None = None
     hf_overrides: dict[str, Any] = {}
-    load_format: Literal["auto", "dummy"] = "auto"
+    load_format: Literal["auto", "hf", "mistral", "dummy"] = "auto"
+    config_format: Literal["auto", "hf", "mistral"] = "auto"
+    use_tqdm_on_load: bool = True
 
     # What it computes in. The cache has the model's dtype unless told otherwise.
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8", "int4"] | None = None
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "fp8"] = "auto"
+    # One of the first four is applied to a plain checkpoint as it loads. Any may name a checkpoint's own.
+    quantization: Quantization | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
+
+    # Adapters.
+    enable_lora: bool = False
+    max_lora_rank: int = 16
 
     # Limits. A `max_model_len` of None is the model's own, and -1 the largest that fits.
     max_model_len: int | None = None

@@ -44,6 +44,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampling: Sampling
     priority: int = 0
     cache_salt: str | None = None
+    # The digest that the engine gave when it loaded the adapter.
+    adapter: str | None = None
     # An unfinished reply to go on from, after a restart. It is not sent again.
     output: list[int] = []
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from isoserve.backends.stored import Array as Array
+from isoserve.backends.stored import Dtype as Dtype
 from isoserve.config import LogprobsMode
 from isoserve.request import Sampling
 
-Dtype = Literal["bfloat16", "float16", "float32"]
 Format = Dtype | Literal["int8", "int4"]
 
 Rows = tuple[int, int, int, int]
@@ -21,19 +22,6 @@ Report = tuple[list[int], list[float], list[int]]
 
 NOT_FINITE = -1
 """Stands for the token of a row whose logits aren't all finite."""
-
-
-@dataclass(frozen=True)
-class Array:
-    """Stored values. numpy has no bfloat16, so `values` holds that type's bits as uint16."""
-
-    dtype: Dtype
-    values: NDArray[Any]
-
-    def float32(self) -> NDArray[np.float32]:
-        if self.dtype == "bfloat16":
-            return (self.values.astype(np.uint32) << 16).view(np.float32)
-        return self.values.astype(np.float32)
 
 
 class Tensor(Protocol):

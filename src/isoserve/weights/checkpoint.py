@@ -1,35 +1,42 @@
 """A checkpoint's tensors, mapped one at a time from safetensors files."""
 
 import math
+import mmap
 import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from isoserve.backends.base import Array, Dtype
+from isoserve.backends.stored import Array, Dtype
 from isoserve.errors import SetupError
 from isoserve.weights.locate import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES: dict[str, Dtype] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# A type that numpy lacks is held as its bits.
+_HELD = {
+    "BF16": "u2",
+    "F16": "f2",
+    "F32": "f4",
+    "F8_E4M3": "u1",
+    "U8": "u1",
+    "I8": "i1",
+    "I32": "i4",
+    "I64": "i8",
+}
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
+_DIGEST_BYTES = 64 << 20
+_CHECK = "check that the config belongs to these weights."
 
-
-class Tensors(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, *shape: int) -> Array: ...
-
-    def dtype(self) -> str | None:
-        """The type that most of the weights are stored in."""
-
-    def finish(self) -> str:
-        """Checks that every tensor was read, and returns a digest of them."""
+Rename = Callable[[str], str | None]
+"""From a tensor's name in the file to the one that a model asks for, or None to pass it over."""
 
 
 class _Header(msgspec.Struct):
@@ -39,8 +46,9 @@ class _Header(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Entry:
     file: Path
+    name: str
     dtype: str
     shape: tuple[int, ...]
     offset: int
@@ -51,92 +59,117 @@ def _broken(file: Path, reason: object) -> SetupError:
     return SetupError(f"{file} is not a whole safetensors file ({reason}); download the model again.")
 
 
-def _read_header(file: Path) -> dict[str, _Stored]:
+def _read_header(file: Path) -> Iterator[Entry]:
     try:
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
             room = os.fstat(stream.fileno()).st_size - 8 - length
             if length > _MAX_HEADER_BYTES or room < 0:
-                raise _broken(file, "its header is cut short, or it is a Git LFS pointer")
+                raise ValueError("its header is cut short, or it is a Git LFS pointer")
             fields = msgspec.json.decode(stream.read(length), type=dict[str, Any])
         fields.pop("__metadata__", None)
         headers = msgspec.convert(fields, dict[str, _Header])
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise _broken(file, error) from error
-    stored = {}
     for name, header in headers.items():
         start, end = header.data_offsets
         if not 0 <= start <= end <= room:
             raise _broken(file, f"{name!r} is truncated")
-        stored[name] = _Stored(file, header.dtype, header.shape, 8 + length + start, end - start)
-    return stored
+        yield Entry(file, name, header.dtype, header.shape, 8 + length + start, end - start)
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, single: str = SINGLE) -> list[str]:
     """The names of the files that hold the weights. As in transformers, one file wins over an index."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [SINGLE]
-    files = read_json(folder / INDEX).get("weight_map")
+    index = folder / f"{single}.index.json"
+    if (folder / single).exists() or not index.exists():
+        return [single]
+    files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
-        raise SetupError(f"{folder / INDEX} has no valid weight_map; download the model again.")
+        raise SetupError(f"{index} has no valid weight_map; download the model again.")
     return sorted(set(files.values()))
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._stored: dict[str, _Stored] = {}
-        for name in weight_files(folder):
-            if not (folder / name).exists():
+    def __init__(self, folder: Path, files: Sequence[str] = (), rename: Rename = str) -> None:
+        self.entries: dict[str, Entry] = {}
+        for file in files or weight_files(folder):
+            if not (folder / file).exists():
                 raise SetupError(
-                    f"{folder} has no {name}; download the model again, or convert it to safetensors "
+                    f"{folder} has no {file}; download the model again, or convert it to safetensors "
                     "if it has only pickled weights, which are never loaded."
                 )
-            tensors = _read_header(folder / name)
-            if twice := tensors.keys() & self._stored.keys():
-                raise SetupError(f"Two files in {folder} hold {min(twice)!r}; download the model again.")
-            self._stored |= tensors
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        self._unread = {name for name in self._stored if ".rotary_emb." not in name}
+            for entry in _read_header(folder / file):
+                # Old checkpoints store RoPE's frequencies, which follow from the config.
+                if ".rotary_emb." in entry.name or (name := rename(entry.name)) is None:
+                    continue
+                if name in self.entries:
+                    raise SetupError(f"{folder} holds {entry.name!r} twice; download the model again.")
+                self.entries[name] = entry
+        self._unread = set(self.entries)
         self._digest = xxhash.xxh3_128()
+        # Hears the size of each tensor as it is read.
+        self.advance: Callable[[int], object] = int
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self.entries
 
     def dtype(self) -> str | None:
-        largest = max(self._stored.values(), key=lambda stored: stored.size, default=None)
-        return _DTYPES.get(largest.dtype) if largest else None
+        """The type of the largest tensor that isn't quantized."""
+        plain = (entry for entry in self.entries.values() if entry.dtype in _DTYPES)
+        largest = max(plain, key=lambda entry: entry.size, default=None)
+        return _DTYPES[largest.dtype] if largest else None
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise SetupError(f"The checkpoint lacks {name!r}; {_CHECK}")
+        return self.entries[name]
 
     def read(self, name: str, *shape: int) -> Array:
-        """Mapped, so that the file's pages leave this process with the array."""
-        stored = self._stored.get(name)
-        if stored is None:
+        values = self.raw(name, tuple(_DTYPES), *shape)
+        return Array(_DTYPES[self.entries[name].dtype], values)
+
+    def raw(self, name: str, dtypes: str | tuple[str, ...], *shape: int) -> NDArray[Any]:
+        """A tensor in one of these safetensors types. Mapped, so the file's pages leave with the array."""
+        entry, dtypes = self.entry(name), (dtypes,) if isinstance(dtypes, str) else dtypes
+        if entry.dtype not in dtypes:
             raise SetupError(
-                f"The checkpoint lacks {name!r}; check that config.json belongs to these weights."
+                f"{entry.name!r} is stored as {entry.dtype!r} where the config gives {' or '.join(dtypes)}; {_CHECK}"
             )
-        if stored.shape != shape:
+        if entry.shape != shape:
             raise SetupError(
-                f"{name!r} has shape {list(stored.shape)} where the config gives {list(shape)}; "
-                "check that config.json belongs to these weights."
+                f"{entry.name!r} has shape {list(entry.shape)} where the config gives {list(shape)}; {_CHECK}"
             )
-        if stored.dtype not in _DTYPES:
-            raise SetupError(f"{name!r} is stored as {stored.dtype!r}; use a BF16, F16 or F32 checkpoint.")
-        dtype = _DTYPES[stored.dtype]
-        held = np.dtype("uint16" if dtype == "bfloat16" else dtype)
-        if stored.size != math.prod(shape) * held.itemsize:
-            raise _broken(stored.file, f"the size of {name!r} doesn't match its shape")
-        data = np.memmap(stored.file, np.uint8, "r", stored.offset, stored.size)
-        self._digest.update(f"{name}:{stored.dtype}:".encode())
-        self._digest.update(data.data)
-        self._unread.discard(name)
-        return Array(dtype, np.asarray(data).view(held).reshape(shape))
+        held = np.dtype(_HELD[entry.dtype])
+        if not entry.size or entry.size != math.prod(shape) * held.itemsize or min(shape, default=1) < 0:
+            raise _broken(entry.file, f"the size of {entry.name!r} doesn't match its shape")
+        lead = entry.offset % mmap.ALLOCATIONGRANULARITY
+        with entry.file.open("rb") as stream:
+            data = mmap.mmap(
+                stream.fileno(), lead + entry.size, prot=mmap.PROT_READ, offset=entry.offset - lead
+            )
+        self._digest.update(f"{name}:{entry.dtype}:".encode())
+        for start in range(lead, len(data), _DIGEST_BYTES):
+            self._digest.update(memoryview(data)[start : start + _DIGEST_BYTES])
+            if entry.size > _DIGEST_BYTES:
+                data.madvise(mmap.MADV_DONTNEED)
+        self.skip(name)
+        return np.frombuffer(data, held, offset=lead).reshape(shape)
+
+    def skip(self, name: str) -> None:
+        """Accounts for a tensor, if it is there."""
+        if name in self._unread:
+            self._unread.remove(name)
+            self.advance(self.entries[name].size)
 
     def finish(self) -> str:
+        """Checks that every tensor was accounted for, and returns a digest of those that were read."""
         if self._unread:
-            raise SetupError(
-                f"The checkpoint holds {min(self._unread)!r}, which the config has no place for; "
-                "check that config.json belongs to these weights."
-            )
+            name = self.entries[min(self._unread)].name
+            raise SetupError(f"The checkpoint holds {name!r}, which the config has no place for; {_CHECK}")
         return self._digest.hexdigest()
+
+
+Tensors = Any
 
 
 class RandomTensors:

@@ -1,0 +1,86 @@
+"""Weights as a checkpoint holds them, on their way to a device."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+Code = Literal["float8", "int8", "int4", "table"]
+
+
+@dataclass(frozen=True)
+class Array:
+    """Stored values. numpy has no bfloat16, so `values` holds that type's bits as uint16."""
+
+    dtype: Dtype
+    values: NDArray[Any]
+
+    def float32(self) -> NDArray[np.float32]:
+        if self.dtype == "bfloat16":
+            return (self.values.astype(np.uint32) << 16).view(np.float32)
+        return self.values.astype(np.float32)
+
+    def rows(self, which: slice) -> "Array":
+        return Array(self.dtype, self.values[which])
+
+
+def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Along the last axis, each byte's low nibble and then its high one."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
+def _float8_values() -> NDArray[np.float32]:
+    codes = np.arange(256)
+    exponent, mantissa = codes >> 3 & 15, codes & 7
+    sizes = np.ldexp(np.where(exponent, 8.0 + mantissa, 2.0 * mantissa), exponent - 10)
+    sizes[codes & 127 == 127] = np.nan
+    return np.where(codes < 128, sizes, -sizes).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized:
+    """A matrix of codes, which is what every quantized format becomes. A weight is level times scale.
+
+    | `code` | `codes`, a row for each output | A code's level |
+    | float8 | a byte for each input          | its value as e4m3fn |
+    | int8   | the same                       | its value in two's complement |
+    | int4   | a nibble each, low one first   | the nibble minus its entry of `zeros` |
+    | table  | the same                       | its entry of `table` |
+    """
+
+    code: Code
+    codes: NDArray[np.uint8]
+    inputs: int
+    # How many consecutive inputs share a scale and a zero. A row's last span may be short.
+    span: int
+    # Both are [outputs, spans]. A zero is at most 16.
+    scales: NDArray[np.float32]
+    zeros: NDArray[np.uint8] | None = None
+    table: NDArray[np.float32] | None = None
+    # Where the columns are shuffled: the input that each one multiplies.
+    order: NDArray[np.int32] | None = None
+
+    def float32(self) -> NDArray[np.float32]:
+        spans = np.arange(self.inputs) // self.span
+        levels: NDArray[Any]
+        if self.code == "float8":
+            levels = _float8_values()[self.codes]
+        elif self.code == "int8":
+            levels = self.codes.view(np.int8)
+        else:
+            levels = unpack_nibbles(self.codes)[:, : self.inputs]
+            if self.table is not None:
+                levels = self.table[levels]
+            if self.zeros is not None:
+                levels = levels.astype(np.float32) - self.zeros[:, spans]
+        weights: NDArray[np.float32] = levels * self.scales[:, spans]
+        return weights if self.order is None else weights[:, np.argsort(self.order)]
+
+    def rows(self, which: slice) -> "Quantized":
+        zeros = None if self.zeros is None else self.zeros[which]
+        return replace(self, codes=self.codes[which], scales=self.scales[which], zeros=zeros)
+
+
+Stored = Array | Quantized

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: one file for each format."""
