@@ -24,7 +24,7 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     """How text becomes requests. The engine never reads it."""
 
     tokenizer: str | None = None
-    tokenizer_mode: Literal["auto", "hf", "slow"] = "auto"
+    tokenizer_mode: Literal["auto", "hf", "slow", "mistral"] = "auto"
     tokenizer_revision: str | None = None
     trust_remote_code: bool = False
     skip_tokenizer_init: bool = False
@@ -36,6 +36,13 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     # Seeds the picker of seeds for requests that bring none. None is system entropy.
     seed: int | None = None
     max_logprobs: int = 20
+
+
+class LoraModule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    # A folder or a hub id.
+    path: str
+    base_model_name: str | None = None
 
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,6 +63,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     allow_credentials: bool = False
 
     served_model_name: tuple[str, ...] = ()
+    lora_modules: tuple[LoraModule, ...] = ()
     response_role: str = "assistant"
     trust_request_chat_template: bool = False
     exclude_tools_when_tool_choice_none: bool = False
@@ -78,6 +86,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     # These have environment variables and no flags.
     dev_mode: bool = False
+    allow_runtime_lora_updating: bool = False
     keep_alive_timeout: int = 5
     max_choices: int = 16384
     max_prompts: int = 1024
