@@ -221,6 +221,7 @@ def formats(group: int) -> dict[str, Format]:
         "nf4": bitsandbytes("nf4"),
         "nf4-double": bitsandbytes("nf4", nested=True),
         "fp4": bitsandbytes("fp4", storage=torch.bfloat16),
+        "fp4-double": bitsandbytes("fp4", nested=True),
         "gptq": gptq(group, symmetric=True),
         "gptq-v2": gptq(group, version="gptq_v2"),
         "gptq-channel": gptq(-1),

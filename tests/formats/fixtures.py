@@ -34,16 +34,18 @@ FIXTURES = {
     # Words of weights and of zero points end in padding.
     "ct-w4a16-channel": (70, 75),
     "ct-mixed": (64, 96),
-    # Rows start in the middle of a byte, and the last block is partial.
-    "nf4": (70, 75),
+    "nf4": (64, 128),
     # Blocks run from row to row, and need a second outer scale.
     "nf4-double": (64, 288),
     "fp4": (64, 96),
+    # Rows start in the middle of a byte, and the last block is partial.
+    "fp4-double": (38, 51),
     "gptq": (64, 96),
     "gptq-v2": (64, 96),
     "gptq-channel": (64, 96),
     "gptq-desc-act": (64, 288),
-    "awq": (64, 160),
+    # More outputs than are transposed at a time.
+    "awq": (64, 288),
 }
 _TYPES = {"bfloat16": "BF16", "float32": "F32", "int32": "I32", "int64": "I64", "uint8": "U8", "int8": "I8"}
 

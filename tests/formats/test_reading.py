@@ -133,7 +133,7 @@ def test_a_gptq_zero_of_15_means_16(tmp_path):
         ("nf4", STATE, text(b'{"shape": [70'), "is invalid"),
         ("nf4", STATE, text(b'{"quant_type": "\xff"}'), "is invalid"),
         ("nf4", STATE, state(blocksize=0), "blocksize"),
-        ("nf4", STATE, state(shape=[75, 70]), "says nf4 [75, 70]"),
+        ("nf4", STATE, state(shape=[128, 64]), "says nf4 [128, 64]"),
         ("nf4", STATE, state(quant_type="fp4"), "says fp4"),
         ("nf4", "weight", flip, "has shape"),
         ("nf4", "weight.absmax", drop, "lacks"),

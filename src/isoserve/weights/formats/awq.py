@@ -9,7 +9,7 @@ from isoserve.backends.stored import Quantized, unpack_nibbles
 from isoserve.weights.checkpoint import Checkpoint
 from isoserve.weights.formats.base import Layout
 from isoserve.weights.formats.common import (
-    BAND,
+    STRIP,
     Settings,
     damaged,
     group_span,
@@ -31,11 +31,11 @@ _ALIASES = {"w_bit": "bits", "q_group_size": "group_size", "format": "version"}
 def _codes(stored: NDArray[np.uint8], outputs: NDArray[Any]) -> NDArray[np.uint8]:
     """Pairs each two inputs into bytes before transposing, which halves what there is to move."""
     codes = np.empty((len(outputs), len(stored) // 2), np.uint8)
-    for start in range(0, codes.shape[1], 2 * BAND):
-        band, columns = stored[2 * start : 2 * start + 4 * BAND], slice(start, start + 2 * BAND)
-        even, odd = band[::2], band[1::2]
-        codes[outputs[::2], columns] = transposed(even & 15 | odd << 4)
-        codes[outputs[1::2], columns] = transposed(even >> 4 | odd & 240)
+    for start in range(0, stored.shape[1], STRIP):
+        even, odd = (stored[row::2, start : start + STRIP].copy() for row in (0, 1))
+        rows = outputs[2 * start : 2 * (start + STRIP)]
+        codes[rows[::2]] = (even & 15 | odd * 16).T
+        codes[rows[1::2]] = (even >> 4 | odd & 240).T
     return codes
 
 

@@ -70,9 +70,9 @@ def _read_codes(tensors: Checkpoint, name: str, outputs: int, inputs: int) -> ND
     codes = np.empty((outputs, -(-inputs // 2)), np.uint8)
     for start in range(0, outputs, BAND):
         band = codes[start : start + BAND]
-        # The high nibble comes first.
+        # The high nibble comes first. numpy multiplies bytes faster than it shifts them left.
         stored = flat[start * inputs // 2 : -(-(start + len(band)) * inputs // 2)]
-        swapped: NDArray[Any] = stored << 4 | stored >> 4
+        swapped: NDArray[Any] = stored * 16 | stored >> 4
         if inputs % 2:
             # Every other row starts in the middle of a byte.
             nibbles = unpack_nibbles(swapped)[: len(band) * inputs].reshape(-1, inputs)

@@ -16,6 +16,8 @@ Count = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
 T = TypeVar("T")
 # Rows to rearrange at a time, so that the temporaries stay in cache.
 BAND = 32
+# Columns to transpose at a time. With a power of two, their rows would collide in the cache.
+STRIP = 136
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -118,8 +120,8 @@ def read_words(tensors: Checkpoint, name: str, *shape: int) -> NDArray[np.uint32
 def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
     """A contiguous copy. Taken whole, numpy would miss the cache on every element."""
     result = np.empty(matrix.shape[::-1], matrix.dtype)
-    for start in range(0, len(matrix), BAND):
-        result[:, start : start + BAND] = matrix[start : start + BAND].T
+    for start in range(0, len(result), STRIP):
+        result[start : start + STRIP] = matrix[:, start : start + STRIP].copy().T
     return result
 
 
