@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from isoserve.errors import RequestError, SetupError
     from isoserve.llm import LLM, TextPrompt, TokensPrompt
+    from isoserve.lora.request import LoRARequest
     from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
     from isoserve.sampling_params import RepetitionDetectionParams, SamplingParams
 
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "RepetitionDetectionParams",
     "RequestError",
@@ -28,7 +30,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every process imports this package first, so each name loads only when it is used.
     if name in __all__:
-        for module in ("errors", "sampling_params", "outputs", "llm"):
+        for module in ("errors", "sampling_params", "lora.request", "outputs", "llm"):
             if value := getattr(import_module(f"isoserve.{module}"), name, None):
                 return value
     raise AttributeError(f"module 'isoserve' has no attribute {name!r}")

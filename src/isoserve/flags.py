@@ -22,10 +22,16 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "hf_overrides": Flag("json", "values that replace those of config.json"),
         "rope_scaling": Flag("json", "the same as --hf-overrides.rope_scaling"),
         "rope_theta": Flag("value", "the same as --hf-overrides.rope_theta"),
-        "load_format": Flag("value", "auto, or dummy for random weights"),
+        "load_format": Flag(
+            "value", "auto, hf, safetensors, mistral, bitsandbytes, or dummy for random weights"
+        ),
+        "config_format": Flag("value", "auto, hf (config.json) or mistral (params.json)"),
+        "use_tqdm_on_load": Flag("switch", "show progress as the weights load (on)"),
         "dtype": Flag("value", "auto, bfloat16, float16 or float32"),
-        "kv_cache_dtype": Flag("value", "auto, bfloat16, float16 or float32"),
-        "quantization": Flag("value", "int8 or int4, applied as the weights load"),
+        "kv_cache_dtype": Flag("value", "auto, bfloat16, float16, float32 or fp8"),
+        "quantization": Flag(
+            "value", "int8, int4, fp8 or bitsandbytes, applied on load; or the checkpoint's own"
+        ),
         "max_model_len": Flag("size", "most tokens in a prompt and its reply; auto is the most that fit"),
     },
     "engine": {
@@ -47,9 +53,14 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "spec_model": Flag("value", "the same as --speculative-config.model"),
         "spec_tokens": Flag("value", "the same as --speculative-config.num_speculative_tokens"),
     },
+    "adapters": {
+        "enable_lora": Flag("switch", "allow LoRA adapters"),
+        "lora_modules": Flag("values", "adapters to serve: NAME=PATH, or JSON with name and path"),
+        "max_lora_rank": Flag("value", "the largest rank of an adapter (16)"),
+    },
     "text and sampling": {
         "tokenizer": Flag("value", "a folder or hub id (default: the model)"),
-        "tokenizer_mode": Flag("value", "auto, hf or slow, which all give the same ids"),
+        "tokenizer_mode": Flag("value", "auto, hf (or slow, the same) or mistral"),
         "tokenizer_revision": Flag("value", "the tokenizer's hub revision"),
         "trust_remote_code": Flag("switch", "let the checkpoint's tokenizer code run"),
         "skip_tokenizer_init": Flag("switch", "take and give token ids only"),
@@ -127,14 +138,14 @@ def _kinds(**names: str) -> dict[str, Any]:
 # These tune the insides of vLLM and can't change a reply. So does every flag that starts with `mm_`.
 NO_EFFECT: dict[str, Kind] = _kinds(
     switch="""enforce_eager enable_expert_parallel enable_eplb disable_custom_all_reduce disable_cascade_attn
-        async_scheduling use_tqdm_on_load fully_sharded_loras disable_log_requests enable_reasoning
+        async_scheduling fully_sharded_loras disable_log_requests enable_reasoning
         disable_async_output_proc disable_fastapi_docs""",
     value="""optimization_level max_cudagraph_capture_size performance_mode attention_backend moe_backend
         all2all_backend dcp_comm_backend cp_kv_cache_interleave_size prefix_caching_hash_algo cpu_offload_gb
         api_server_count max_parallel_loading_workers safetensors_load_strategy model_impl swap_space
         guided_decoding_backend num_scheduler_steps max_seq_len_to_capture tokenizer_pool_size
         tokenizer_pool_type tokenizer_pool_extra_config compilation_config attention_config kernel_config
-        limit_mm_per_prompt""",
+        limit_mm_per_prompt max_loras max_cpu_loras""",
     values="cudagraph_capture_sizes",
 )
 
@@ -163,12 +174,8 @@ REFUSED: dict[str, Refusal] = {
     **_refuse("tool calls", switch="enable_auto_tool_choice", value="tool_call_parser tool_server"),
     **_refuse("reasoning parsers", value="reasoning_parser"),
     **_refuse("structured output", value="structured_outputs_config"),
-    **_refuse(
-        "adapters",
-        switch="enable_lora",
-        values="lora_modules",
-        value="max_loras=1 max_lora_rank=16 max_cpu_loras",
-    ),
+    **_refuse("adapters are always float32", value="lora_dtype=auto"),
+    **_refuse("scales that depend on earlier requests", switch="calculate_kv_scales"),
     **_refuse(
         "embeddings",
         switch="enable_prompt_embeds",

@@ -5,12 +5,13 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NotRequired, TypedDict, TypeVar
 
 from isoserve.config import ServerConfig
 from isoserve.errors import RequestError, SetupError
+from isoserve.lora.request import LoRARequest
 from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
 from isoserve.request import Logprobs, Sampling
 from isoserve.sampling_params import SamplingParams
@@ -19,6 +20,7 @@ from isoserve.text.loading import load_hf_tokenizer
 from isoserve.text.model_text import ModelText
 from isoserve.text.processor import Processor, Prompt
 from isoserve.text.reply import Reply, entries
+from isoserve.weights.adapters import locate_adapter
 
 
 class TextPrompt(TypedDict):
@@ -33,6 +35,7 @@ class TokensPrompt(TypedDict):
 
 PromptType = str | TextPrompt | TokensPrompt | list[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Message = Mapping[str, Any]
 T = TypeVar("T")
 
@@ -58,6 +61,8 @@ class LLM:
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
         self._hf_tokenizer: Any = None
+        # The digests of the last call's adapters. They stay loaded, as the next call may well want them.
+        self._adapters: list[str] = []
         # Evaluation harnesses read the context length from here.
         self.llm_engine = SimpleNamespace(
             model_config=SimpleNamespace(max_model_len=self._engine.info.max_model_len)
@@ -69,7 +74,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
     ) -> list[RequestOutput]:
@@ -90,7 +95,7 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -138,11 +143,14 @@ class LLM:
         sampling_params: Params,
         add_special_tokens: bool,
         show_progress: bool,
-        lora_request: Any,
+        lora_request: Adapters,
         priority: Sequence[int] | None,
     ) -> list[RequestOutput]:
-        if lora_request:
-            raise RequestError("lora_request is not supported; leave it out.", "lora_request")
+        adapters = _one_each("lora_request", lora_request or None, len(sources))
+        if not all(isinstance(adapter, LoRARequest | None) for adapter in adapters):
+            raise RequestError("lora_request must be LoRARequest objects.", "lora_request")
+        if any(adapters) and not self._config.enable_lora:
+            raise RequestError("lora_request needs LLM(enable_lora=True).", "lora_request")
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(sources))
@@ -162,8 +170,27 @@ class LLM:
             prompt = self._processor.prompt(content, params, add_special_tokens)
             planned.append((prompt, params, self._processor.replies(prompt, params, sampling, rank, salt)))
         with self._lock:
+            digests = self._load_adapters(os.fspath(each.lora_path) for each in adapters if each)
+            for (_, _, replies), adapter in zip(planned, adapters, strict=True):
+                if adapter:
+                    for reply in replies:
+                        reply.use_adapter(digests[os.fspath(adapter.lora_path)])
             self._run([reply for _, _, replies in planned for reply in replies], show_progress)
-        return [self._result(*plan) for plan in planned]
+        return [self._result(*plan, adapter) for plan, adapter in zip(planned, adapters, strict=True)]
+
+    def _load_adapters(self, paths: Iterable[str]) -> dict[str, str]:
+        """The digest of what each path holds now."""
+        digests, stale = {}, len(self._adapters)
+        try:
+            for path in dict.fromkeys(paths):
+                digests[path] = self._engine.load_adapter(locate_adapter(path, self._config))
+                self._adapters.append(digests[path])
+        except SetupError as error:
+            raise RequestError(str(error), "lora_request") from error
+        finally:
+            for _ in range(stale):
+                self._engine.unload_adapter(self._adapters.pop(0))
+        return digests
 
     def _run(self, replies: list[Reply], show_progress: bool) -> None:
         from rich.console import Console
@@ -200,7 +227,9 @@ class LLM:
             if show_progress:
                 bar.stop()
 
-    def _result(self, prompt: Prompt, params: SamplingParams, replies: list[Reply]) -> RequestOutput:
+    def _result(
+        self, prompt: Prompt, params: SamplingParams, replies: list[Reply], adapter: LoRARequest | None
+    ) -> RequestOutput:
         tokenizer = self._processor.tokenizer if params.detokenize else None
 
         def scores(positions: list[Logprobs] | None) -> list[dict[int, Logprob]]:
@@ -237,7 +266,8 @@ class LLM:
             outputs=outputs,
             finished=True,
             num_cached_tokens=first.cached_tokens,
-            system_fingerprint=self._engine.info.fingerprint,
+            system_fingerprint=self._processor.fingerprint(first.request.adapter),
+            lora_request=adapter,
         )
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from isoserve.lora.request import LoRARequest
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -41,3 +43,4 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     system_fingerprint: str
+    lora_request: LoRARequest | None = None

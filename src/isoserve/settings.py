@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from isoserve.config import Config, ServerConfig, Speculation, TextConfig
+from isoserve.config import Config, LoraModule, Quantization, ServerConfig, Speculation, TextConfig
 from isoserve.errors import SetupError
 from isoserve.flags import BUILT, NO_EFFECT, REFUSED, spelled
 from isoserve.sampling_params import brief
@@ -20,8 +20,15 @@ logger = logging.getLogger("isoserve")
 _DTYPES = {"half": "float16", "float": "float32"}
 _SYNONYMS: dict[str, dict[str, Any]] = {
     "dtype": _DTYPES,
-    "kv_cache_dtype": _DTYPES,
-    "load_format": {"safetensors": "auto", "hf": "auto"},
+    "kv_cache_dtype": _DTYPES | {"fp8_e4m3": "fp8"},
+    "load_format": {"safetensors": "auto"},
+    # vLLM also names a format after the kernel that runs it.
+    "quantization": {
+        "None": None,
+        "compressed_tensors": "compressed-tensors",
+        **dict.fromkeys(("gptq_marlin", "gptq_bitblas", "auto_gptq"), "gptq"),
+        **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    },
     "max_model_len": {"auto": -1},
 }
 # The least value of each number. The rest are at least 1.
@@ -78,6 +85,11 @@ def resolve(flags: Mapping[str, Any], unknown: Sequence[str] = ()) -> Config:
         # Whichever was left out follows the one that was given.
         size = config.max_num_seqs if "max_num_seqs" in values else config.max_num_batched_tokens
         config = msgspec.structs.replace(config, max_num_seqs=size, max_num_batched_tokens=size)
+    names = [module.name for module in config.server.lora_modules]
+    if names and not config.enable_lora:
+        raise SetupError("--lora-modules needs --enable-lora; add it.")
+    if len(set(names)) < len(names):
+        raise SetupError("--lora-modules gives two adapters one name; rename one.")
     if "" in config.server.api_key:
         raise SetupError("--api-key must not be empty; give a key or leave the flag out.")
     return config
@@ -94,8 +106,10 @@ def _refuse(given: Mapping[str, Any], unknown: Sequence[str]) -> None:
                 refused.append(f"{spelled(name)} ({REFUSED[name].feature})")
         elif name not in BUILT:
             refused.append(f"{brief(spelled(name))} (unknown)")
-        elif name == "quantization" and value not in ("int8", "int4", "None"):
-            refused.append(f"--quantization {brief(value)} (only int8 and int4 are built)")
+        elif name == "quantization" and _read(name, value) not in (None, *get_args(Quantization)):
+            refused.append(f"--quantization {brief(value)} (there are {', '.join(get_args(Quantization))})")
+        elif name == "kv_cache_dtype" and re.fullmatch("fp8_.*", str(_read(name, value))):
+            refused.append(f"--kv-cache-dtype {brief(value)} (fp8 is e4m3)")
     if refused:
         raise SetupError(f"Remove what isoserve doesn't support: {', '.join(refused)}.")
     if idle:
@@ -115,8 +129,6 @@ def _read(name: str, value: Any) -> Any:
         value = _SYNONYMS[name].get(text, text)
     if name == "hf_token" and isinstance(value, bool):
         return None
-    if name == "quantization" and value == "None":
-        return None
     if kind == "json":
         return parse_json(name, value)
     if kind == "values":
@@ -133,6 +145,12 @@ def _fold_shorthands(values: dict[str, Any]) -> None:
             overrides[name] = _convert(spelled(name), values[name], kind)
     values["hf_overrides"] = overrides
 
+    if values.get("load_format") == "bitsandbytes":
+        if values.get("quantization") not in (None, "bitsandbytes"):
+            raise SetupError("--load-format bitsandbytes can't go with another --quantization; remove one.")
+        values |= {"load_format": "auto", "quantization": "bitsandbytes"}
+    values["lora_modules"] = [_lora_module(text) for text in values.get("lora_modules", ()) if text]
+
     keys = dict(_convert("--speculative-config", values.get("speculative_config", {}), dict[str, Any]))
     for name, key in (
         ("spec_method", "method"),
@@ -143,6 +161,18 @@ def _fold_shorthands(values: dict[str, Any]) -> None:
             keys[key] = values[name]
     if keys := {key: value for key, value in keys.items() if value is not None}:
         values["speculation"] = _speculation(keys)
+
+
+def _lora_module(text: str) -> LoraModule:
+    name, equals, path = text.partition("=")
+    if equals and not text.lstrip().startswith("{"):
+        return LoraModule(name, path)
+    try:
+        return msgspec.json.decode(text, type=LoraModule)
+    except ValueError as error:
+        raise SetupError(
+            f"--lora-modules takes NAME=PATH, or JSON with name and path, not {brief(text)} ({error})."
+        ) from error
 
 
 def _speculation(keys: dict[str, Any]) -> Speculation:
@@ -189,6 +219,7 @@ def _read_environment(values: dict[str, Any]) -> None:
             values[name] = value
     for name, variable in (
         ("allow_long_max_model_len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
+        ("allow_runtime_lora_updating", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
         ("dev_mode", "VLLM_SERVER_DEV_MODE"),
     ):
         values[name] = os.environ.get(variable, "").strip().lower() in ("1", "true")

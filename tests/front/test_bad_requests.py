@@ -103,7 +103,6 @@ def test_bad_completions(tiny, param, fields):
         ("messages", {"messages": []}),
         ("messages", {"messages": [{"content": "no role"}]}),
         ("messages", {"messages": HELLO * 10_001}),
-        ("messages", {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}),
         ("messages", {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}),
         ("top_logprobs", {"top_logprobs": 2}),
         ("chat_template", {"chat_template": "{{ 1 }}"}),
@@ -118,6 +117,23 @@ def test_bad_completions(tiny, param, fields):
 )
 def test_bad_chats(tiny, param, fields):
     assert error(tiny.http.post("/v1/chat/completions", json={"messages": HELLO} | fields))["param"] == param
+
+
+@pytest.mark.parametrize(
+    ("medium", "fields"),
+    [
+        ("image", {"content": [{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {}}]}),
+        ("image", {"content": [{"text": "Hi", "image_url": "data:,"}]}),
+        ("image", {"images": ["AAAA"]}),
+        ("audio", {"content": [{"type": "input_audio"}]}),
+        ("audio", {"audio": {"id": "1"}}),
+        ("video", {"content": [{"type": "video_url"}]}),
+    ],
+)
+def test_media_are_refused_as_such(tiny, medium, fields):
+    for path in ("/v1/chat/completions", "/tokenize"):
+        details = error(tiny.http.post(path, json={"messages": [HELLO[0] | fields]}))
+        assert details["param"] == "messages" and f"leave out the {medium}" in details["message"]
 
 
 @pytest.mark.parametrize(

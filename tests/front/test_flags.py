@@ -12,7 +12,7 @@ import pytest
 from front.harness import COMMAND
 from isoserve import SetupError
 from isoserve.cli.syntax import parse_config
-from isoserve.config import Config, ServerConfig, Speculation, TextConfig
+from isoserve.config import Config, LoraModule, ServerConfig, Speculation, TextConfig
 from isoserve.flags import BUILT
 
 
@@ -33,6 +33,12 @@ def parse(line: str, *more: str) -> Config:
         ("m --no-enable-prefix-caching", "enable_prefix_caching", False),
         ("m --dtype float32 --dtype half", "dtype", "float16"),
         ("m -q int4", "quantization", "int4"),
+        ("m -q awq_marlin", "quantization", "awq"),
+        ("m -q None", "quantization", None),
+        ("m --load-format bitsandbytes", "quantization", "bitsandbytes"),
+        ("m --kv-cache-dtype fp8_e4m3", "kv_cache_dtype", "fp8"),
+        ("m --no-use-tqdm-on-load", "use_tqdm_on_load", False),
+        ("m --enable-lora --max-lora-rank 64 --lora-dtype auto --max-loras 4", "max_lora_rank", 64),
         ("m --load-format dummy", "load_format", "dummy"),
         ("m --max-num-batched-tokens 16", "max_num_seqs", 16),
         ("m --hf-overrides.a.b_c 1 --hf_overrides.d=2K", "hf_overrides", {"a": {"b_c": 1}, "d": 2048}),
@@ -69,15 +75,32 @@ def test_no_ops_get_one_line(caplog):
     assert all(flag in line for flag in ("--max-seq-len-to-capture", "--enforce-eager", "--max-num-seqs"))
 
 
+def test_mistrals_command_line():
+    line = "m --tokenizer_mode mistral --config_format mistral --load_format mistral --limit_mm_per_prompt"
+    for limit in ("image=10", '{"image": 10}'):
+        config = parse(line, limit)
+        assert {config.text.tokenizer_mode, config.config_format, config.load_format} == {"mistral"}
+
+
+def test_both_ways_to_name_an_adapter():
+    config = parse(
+        "m --enable-lora --lora-modules a=x=y", '{"name": "b", "path": "p=", "base_model_name": "c"}'
+    )
+    assert config.server.lora_modules == (LoraModule("a", "x=y"), LoraModule("b", "p=", "c"))
+
+
 def test_all_refusals_come_at_once():
+    more = "--kv-cache-dtype fp8_e5m2 --calculate-kv-scales --lora-dtype float16"
     with pytest.raises(SetupError) as caught:
-        parse("--nope 3 m --tensor-parallel-size 8 --decode-context-parallel 8 --enable-lora -q awq --x.y 1")
+        parse("--nope 3 m --tensor-parallel-size 8 --decode-context-parallel 8 -q gguf --x.y 1 " + more)
     for name in (
         "--nope",
         "--tensor-parallel-size",
         "--decode-context-parallel-size",
-        "--enable-lora",
-        "awq",
+        "gguf",
+        "fp8_e5m2",
+        "--calculate-kv-scales",
+        "--lora-dtype",
         "--x",
     ):
         assert name in str(caught.value)
@@ -102,6 +125,11 @@ def test_all_refusals_come_at_once():
         ("m --port.a 1", "dotted"),
         ("m --spec-method draft_model", "--spec-model"),
         ("m --max-num-seqs 8 --max-num-batched-tokens 4", "at least --max-num-seqs"),
+        ("m --lora-modules a=b", "--enable-lora"),
+        ("m --enable-lora --lora-modules a", "NAME=PATH"),
+        ('m --enable-lora --lora-modules {"name":"a"}', "path"),
+        ("m --enable-lora --lora-modules a=b a=c", "one name"),
+        ("m --load-format bitsandbytes -q fp8", "--quantization"),
         ("m --api-key=", "empty"),
         ("m --config a.json", ".yaml"),
         ("m --config missing.yaml", "missing.yaml"),
@@ -135,7 +163,7 @@ def test_config_file(tmp_path, data):
     assert config.server == ServerConfig(
         port=9, served_model_name=("a", "3.10"), api_key=("0123",), allowed_origins=("https://app.example",)
     )
-    assert parse("typed --config", str(file)).model == "typed"
+    assert parse("typed --conf", str(file)).model == "typed"
 
 
 def test_environment(monkeypatch):

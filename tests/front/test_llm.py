@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from front.harness import HELLO
-from isoserve import LLM, RequestError, SamplingParams, SetupError
+from isoserve import LLM, LoRARequest, RequestError, SamplingParams, SetupError
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +106,7 @@ def test_mistakes_are_refused_by_name(llm, tiny_model):
         "49152": lambda: llm.generate(["a", {"prompt_token_ids": [49152]}]),
         "one for each": lambda: llm.generate(["a", "b"], [SamplingParams()]),
         "lora_request": lambda: llm.generate("a", lora_request=object()),
+        "enable_lora": lambda: llm.generate("a", lora_request=LoRARequest("a", 1, "a")),
         "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
         "guided_decoding": lambda: SamplingParams(guided_decoding=object()),
     }.items():

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from isoserve.config import Config, TextConfig
 from isoserve.request import Output, Request, Sampling
 from isoserve.text.chat import ChatTemplate
 from isoserve.text.detokenizer import Detokenizer, echo
+from isoserve.text.loading import load_hf_tokenizer
 from isoserve.text.model_text import ModelText
 from isoserve.text.reply import Reply
 from isoserve.text.tokenizer import Tokenizer
@@ -71,7 +73,8 @@ def test_encoding_equals_transformers(tokenizer, reference_tokenizer):
 def test_a_damaged_cache_entry_is_made_again(tiny_model, tokenizer, tmp_path, monkeypatch):
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "isoserve/tokenizers")
     (folder := tmp_path / "isoserve/tokenizers").mkdir(parents=True)
-    for entry in usual.iterdir():
+    # Another process may be writing a draft there.
+    for entry in usual.glob("[0-9a-f]*"):
         (folder / entry.name).write_bytes(entry.read_bytes()[:5000])
     damaged = set(folder.iterdir())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -209,6 +212,26 @@ def test_templates_render_as_in_transformers(tokenizer, reference_tokenizer, tmp
     assert template.render(messages(json.dumps(arguments)), **options) == expected
     with pytest.raises(RequestError, match="No such role"):
         template.render([{"role": "bad"}])
+
+
+def test_a_template_that_adds_arguments_to_a_string_gets_them_as_sent(tokenizer):
+    source = "{% for m in messages %}{% for c in m.tool_calls %}{{ '>' + c.function.arguments }}"
+    calls = [{"function": {"arguments": arguments}} for arguments in ('{"a":1}', {"b": "é"}, None)]
+    assert (
+        ChatTemplate(tokenizer, TextConfig()).render(
+            [{"role": "assistant", "tool_calls": calls}], source=source + "{% endfor %}" * 2
+        )
+        == '>{"a":1}>{"b": "é"}>{}'
+    )
+
+
+def test_code_for_a_models_config_is_never_run(tiny_model, tokenizer, tmp_path):
+    folder = Path(shutil.copytree(tiny_model, tmp_path / "model", ignore=lambda *_: ["model.safetensors"]))
+    config = {"model_type": "deepseek_v3", "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text("raise SystemExit('It ran.')")
+    loaded = load_hf_tokenizer(Config(model=str(folder), text=TextConfig(trust_remote_code=True)))
+    assert loaded.encode(TEXTS[2]) == tokenizer.encode(TEXTS[2], True)
 
 
 def test_a_template_that_reads_only_parts_gets_parts(tokenizer):

@@ -9,6 +9,7 @@ from isoserve.errors import SetupError
 
 _COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible API",
+    "inspect": "say whether a model is supported, and how much memory it needs",
     "bench": "time an OpenAI-compatible server",
 }
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: isoserve COMMAND [flags]\n")
-        print(*(f"  {name}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
+        print(*(f"  {name:7}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
         return 0
     if command in ("-v", "--version"):
         print(__version__)

@@ -95,6 +95,8 @@ def _parser(prog: str) -> Parser:
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=40),
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
+    # Keeps --config-format from making these prefixes ambiguous.
+    parser.add_argument("--conf", "--confi", dest="config", help=argparse.SUPPRESS)
     sections = {
         name: section
         for title in GROUPS

@@ -35,6 +35,14 @@ class Reset(msgspec.Struct, tag=True):
     preempt_running: bool
 
 
+class LoadAdapter(msgspec.Struct, tag=True):
+    folder: str
+
+
+class UnloadAdapter(msgspec.Struct, tag=True):
+    digest: str
+
+
 class Ready(msgspec.Struct, tag=True, array_like=True):
     info: EngineInfo
 
@@ -51,8 +59,16 @@ class ResetDone(msgspec.Struct, tag=True, array_like=True):
     success: bool
 
 
-Command = Add | Abort | Reset
-Event = Ready | Failed | Stepped | ResetDone
+class AdapterLoaded(msgspec.Struct, tag=True, array_like=True):
+    """The adapter's digest, or why it has none."""
+
+    digest: str | None
+    error: str = ""
+
+
+Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter
+Result = Stepped | ResetDone | AdapterLoaded
+Event = Ready | Failed | Result
 
 
 class EngineProcess:
@@ -123,7 +139,21 @@ def _serve(engine: "Engine", channel: "zmq.Socket[bytes]") -> None:
                         channel.send(encode(Stepped(Step([], engine.stats()))))
                 case Reset(preempt_running):
                     channel.send(encode(ResetDone(engine.reset_prefix_cache(preempt_running))))
+                case LoadAdapter(folder):
+                    channel.send(encode(_load_adapter(engine, folder)))
+                case UnloadAdapter(digest):
+                    engine.unload_adapter(digest)
         channel.send(encode(Stepped(engine.step())))
+
+
+def _load_adapter(engine: "Engine", folder: str) -> AdapterLoaded:
+    try:
+        return AdapterLoaded(engine.load_adapter(folder))
+    except SetupError as error:
+        # The message may quote the adapter's files, which needn't be valid Unicode.
+        return AdapterLoaded(None, str(error).encode(errors="replace").decode())
+    except MemoryError:
+        return AdapterLoaded(None, "There is too little memory for this adapter; unload another.")
 
 
 def _follow_parent(folder: str) -> None:

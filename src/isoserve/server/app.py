@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -23,6 +24,7 @@ from isoserve.server.completions import Completion
 from isoserve.server.gate import Gate
 from isoserve.server.generation import error_body
 from isoserve.server.job import ApiError
+from isoserve.server.lora import load_adapter, unload_adapter
 from isoserve.server.service import Service, served_names
 from isoserve.server.tokenize import detokenize, json_response, tokenize
 
@@ -63,7 +65,11 @@ def create_app(service: Service) -> ASGIApp:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def models(request: Request) -> Response:
-        cards = [_model_card(service, name, started) for name in served_names(service.config)]
+        names = served_names(service.config)
+        cards = [_model_card(service, name, started, service.config.model, None) for name in names]
+        for name, adapter in service.client.adapters.named.items():
+            parent = adapter.module.base_model_name or names[0]
+            cards.append(_model_card(service, name, adapter.created, adapter.module.path, parent))
         return json_response({"object": "list", "data": cards})
 
     async def tokenizer_info(request: Request) -> Response:
@@ -90,6 +96,9 @@ def create_app(service: Service) -> ASGIApp:
     ]
     if config.enable_tokenizer_info_endpoint:
         routes.append(Route("/tokenizer_info", tokenizer_info))
+    if config.allow_runtime_lora_updating:
+        routes.append(Route("/v1/load_lora_adapter", partial(load_adapter, service), methods=["POST"]))
+        routes.append(Route("/v1/unload_lora_adapter", partial(unload_adapter, service), methods=["POST"]))
     if config.dev_mode:
         routes.append(Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]))
 
@@ -116,7 +125,7 @@ def _invocation(service: Service, fields: Mapping[str, Any], header_id: str | No
     return (ChatCompletion if "messages" in fields else Completion)(service, fields, header_id)
 
 
-def _model_card(service: Service, name: str, created: int) -> dict[str, Any]:
+def _model_card(service: Service, name: str, created: int, root: str, parent: str | None) -> dict[str, Any]:
     permission = {
         "id": f"modelperm-{secrets.token_hex(8)}",
         "object": "model_permission",
@@ -134,8 +143,8 @@ def _model_card(service: Service, name: str, created: int) -> dict[str, Any]:
         "created": created,
         # Clients test this to learn which extensions they may use.
         "owned_by": "vllm",
-        "root": service.config.model,
-        "parent": None,
+        "root": root,
+        "parent": parent,
         "max_model_len": service.processor.info.max_model_len,
         "permission": [permission],
     }

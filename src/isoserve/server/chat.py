@@ -37,15 +37,19 @@ class ChatCompletion(Generation):
             or service.processor.defaults.get("max_tokens"),
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        text = service.render(chat)
-        self.plan([text], params, chat.add_special_tokens)
+        prompt = service.render(chat)
+        self.plan([prompt], params, chat.add_special_tokens)
+        text = None
+        if body.return_prompt_text:
+            tokenizer = service.processor.need_tokenizer("messages")
+            text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
 
         self._with_logprobs = body.logprobs
         self._with_prompt_logprobs = params.prompt_logprobs is not None
         self._top = None if params.logprob_token_ids or body.top_logprobs == -1 else body.top_logprobs
         self._prompt_fields = {
             "prompt_token_ids": self.prompts[0].token_ids if self.with_ids else None,
-            "prompt_text": text if body.return_prompt_text else None,
+            "prompt_text": text,
         }
         last = chat.messages[-1]
         opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Iterable
 
 from isoserve.config import Config
-from isoserve.engine.process import Abort, Add, EngineProcess, Reset, ResetDone, Stepped
+from isoserve.engine.process import Abort, AdapterLoaded, Add, EngineProcess, Reset, ResetDone, Result
 from isoserve.request import EngineInfo, Stats
+from isoserve.server.adapters import Adapter, Adapters
 from isoserve.server.job import ApiError, Choice, Job
 from isoserve.server.metrics import Metrics
 from isoserve.server.supervisor import Connection, restart
@@ -28,12 +29,15 @@ class EngineClient:
         self._metrics = metrics
         self._connection: Connection | None = None
         self._ids = itertools.count(1)
-        self._jobs: set[Job] = set()
+        self._jobs: dict[Job, Adapter | None] = {}
         # Admitted choices, in order of arrival, and those of them that the current engine has.
         self._admitted: dict[Choice, None] = {}
         self._in_engine: dict[int, Choice] = {}
         self._on_trial: Choice | None = None
         self._resets: deque[asyncio.Future[bool]] = deque()
+        self.adapters = Adapters(config, self._on_lost_adapter)
+        if config.enable_lora:
+            metrics.follow_adapters(self._adapter_names)
 
     @property
     def healthy(self) -> bool:
@@ -42,6 +46,7 @@ class EngineClient:
     async def start(self, process: EngineProcess) -> EngineInfo:
         self._connection = Connection(process, self._on_event)
         info = await self._connection.ready()
+        self.adapters.connect(self._connection)
         self._keeper = asyncio.create_task(self._keep_running(info))
         return info
 
@@ -51,15 +56,20 @@ class EngineClient:
         if self._connection:
             self._connection.end("The server is stopping.")
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, adapter: Adapter | None = None) -> None:
         """Starts a job. Call `release` when its request ends, however it ends."""
         self._check_queue(job)
-        self._jobs.add(job)
+        self._jobs[job] = adapter
+        if adapter:
+            # The job may send requests long after its adapter has lost its name.
+            self.adapters.hold(adapter)
+            for choice in job.choices:
+                choice.reply.use_adapter(adapter.digest)
         # A job gets one step's worth of choices at a time, so a large `n` can't crowd others out.
         self._admit(job, self._config.max_num_seqs)
 
     def release(self, job: Job) -> None:
-        self._jobs.discard(job)
+        adapter = self._jobs.pop(job, None)
         if job.unfinished:
             unfinished = [choice for choice in job.choices if choice in self._admitted]
             for choice in unfinished:
@@ -68,6 +78,8 @@ class EngineClient:
             self._withdraw(unfinished)
             if self._on_trial in unfinished:
                 self._resume()
+        if adapter:
+            self.adapters.release(adapter)
         job.close()
 
     async def reset_prefix_cache(self, preempt_running: bool) -> bool:
@@ -114,7 +126,10 @@ class EngineClient:
         self._on_trial = next((choice for choice in self._admitted if choice.strikes >= _SUSPECT), None)
         self._send([self._on_trial] if self._on_trial else self._admitted)
 
-    def _on_event(self, event: Stepped | ResetDone) -> None:
+    def _on_event(self, event: Result) -> None:
+        if isinstance(event, AdapterLoaded):
+            self.adapters.answered(event)
+            return
         if isinstance(event, ResetDone):
             self._resets.popleft().set_result(event.success)
             return
@@ -152,9 +167,10 @@ class EngineClient:
     async def _keep_running(self, info: EngineInfo) -> None:
         timeout = self._config.server.watchdog_timeout
         while self._connection:
-            reason = await self._connection.watch(timeout, lambda: bool(self._in_engine or self._resets))
+            reason = await self._connection.watch(timeout, self._awaits_engine)
             logger.error("%s Starting another; requests will go on where they were.", reason)
             self._connection = None
+            self.adapters.disconnect()
             self._metrics.restarted()
             self._metrics.stepped(Stats(), 0)
             while self._resets:
@@ -169,7 +185,22 @@ class EngineClient:
             self._in_engine.clear()
             self._connection = await restart(self._config, info, self._on_event, self._on_failed_start)
             logger.info("The new engine is ready.")
+            self.adapters.connect(self._connection)
             self._resume()
+
+    def _awaits_engine(self) -> bool:
+        return bool(self._in_engine or self._resets or self.adapters.loading)
+
+    def _adapter_names(self, running: bool) -> set[str]:
+        """The adapters of the choices that have a token, or else of those that have none yet."""
+        used = (self._jobs.get(choice.job) for choice in self._admitted if bool(choice.first_at) == running)
+        return {adapter.module.name for adapter in used if adapter}
+
+    def _on_lost_adapter(self, lost: Adapter) -> None:
+        message = "The engine was replaced, and the adapter is no longer as it was loaded; load it again."
+        for job, adapter in self._jobs.items():
+            if adapter is lost:
+                job.fail(ApiError(500, "InternalServerError", message, "model"))
 
     def _on_failed_start(self, failures: int) -> None:
         if failures >= _PATIENCE:

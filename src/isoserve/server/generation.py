@@ -54,7 +54,7 @@ class Generation(ABC):
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(self, service: Service, body: GenerationBody, header_id: str | None) -> None:
-        service.check_model(body)
+        name = body.model if service.check_model(body) else served_names(service.config)[0]
         self.service = service
         server = service.config.server
         if body.stream_options and not body.stream:
@@ -76,7 +76,7 @@ class Generation(ABC):
             "id": self.ID_PREFIX + request_id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": served_names(service.config)[0],
+            "model": name,
         }
         # Chunks differ only after this.
         self._chunk_start = b"data: " + encode(self._head)[:-1] + b',"choices":['
@@ -189,7 +189,10 @@ class Generation(ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = self.service.client
         job = Job(self.replies, self.n, self._interval)
-        client.submit(job)
+        # Looked up again, since the name may have moved while a thread prepared the request.
+        adapter = self.service.check_model(self._body)
+        client.submit(job, adapter)
+        self._fingerprint = self.service.processor.fingerprint(adapter.digest if adapter else None)
         watcher = asyncio.create_task(self._abort_on_disconnect(job, receive))
         try:
             if self._interval:
@@ -208,7 +211,7 @@ class Generation(ABC):
 
     async def _stream(self, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        fingerprint = {"system_fingerprint": self.service.processor.info.fingerprint}
+        fingerprint = {"system_fingerprint": self._fingerprint}
         try:
             while True:
                 events = []
@@ -239,12 +242,11 @@ class Generation(ABC):
 
     async def _whole_body(self) -> bytes:
         def build() -> bytes:
-            fingerprint = self.service.processor.info.fingerprint
             unused = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
             return encode(
                 self._head
                 | self.whole()
-                | {"system_fingerprint": fingerprint, "usage": self._usage()}
+                | {"system_fingerprint": self._fingerprint, "usage": self._usage()}
                 | unused
             )
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import (
     CollectorRegistry,
@@ -46,6 +46,7 @@ class Metrics:
         self._stats = Stats()
         # Tokens since the last log line.
         self._read = self._written = 0
+        self._adapter_names: Callable[[bool], set[str]] | None = None
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str) -> Counter:
@@ -125,6 +126,10 @@ class Metrics:
         gauge = Gauge("vllm:cache_config_info", "The cache's settings.", labels, registry=self._registry)
         gauge.labels(**labels).set(1)
 
+    def follow_adapters(self, names: Callable[[bool], set[str]]) -> None:
+        """`names` gives the adapters that run, or else those that wait."""
+        self._adapter_names = names
+
     def advanced(self, choice: Choice, output: Output, now: float) -> None:
         if choice.first_at:
             self._next.observe(now - choice.last_at)
@@ -189,6 +194,16 @@ class Metrics:
                 alias = Metric(old, f"The old name of {metric.name}.", metric.type)
                 alias.samples = [s._replace(name=s.name.replace(metric.name, old)) for s in metric.samples]
                 yield alias
+        if names := self._adapter_names:
+            labels = self._labels | {
+                # Each request in a step may have its own.
+                "max_lora": str(self._config.max_num_seqs),
+                "running_lora_adapters": ",".join(sorted(names(True))),
+                "waiting_lora_adapters": ",".join(sorted(names(False))),
+            }
+            metric = Metric("vllm:lora_requests_info", "The adapters in use, at the time given.", "gauge")
+            metric.add_sample(metric.name, labels, time.time())
+            yield metric
 
     def render(self) -> bytes:
         return generate_latest(self)

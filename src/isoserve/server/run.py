@@ -13,9 +13,10 @@ import uvloop
 
 from isoserve.config import Config, ServerConfig
 from isoserve.engine.process import EngineProcess
-from isoserve.errors import SetupError
+from isoserve.errors import RequestError, SetupError
 from isoserve.server.app import create_app
 from isoserve.server.client import EngineClient
+from isoserve.server.job import ApiError
 from isoserve.server.listener import cannot_listen
 from isoserve.server.metrics import Metrics
 from isoserve.server.service import Service, served_names
@@ -40,6 +41,11 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
     stats = None if server.disable_log_stats else asyncio.create_task(metrics.log_forever())
     try:
         metrics.describe_cache(info)
+        for module in server.lora_modules:
+            try:
+                await client.adapters.load(module)
+            except (RequestError, ApiError) as error:
+                raise SetupError(f"Can't load {module.name!r} of --lora-modules: {error}") from error
         options = uvicorn.Config(
             create_app(Service(config, Processor(config, text, info), client, metrics)),
             http="httptools",
@@ -65,6 +71,8 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
         )
         if text.defaults:
             logger.info("Sampling defaults from the generation config: %s.", text.defaults)
+        if server.allow_runtime_lora_updating:
+            logger.warning("Clients can load adapters from this machine's folders and from the hub.")
         _announce(server, listener)
         # What exists now lives for good, so collections needn't walk it.
         gc.freeze()

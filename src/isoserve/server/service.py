@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from isoserve.config import Config
 from isoserve.errors import RequestError
+from isoserve.server.adapters import Adapter
 from isoserve.server.client import EngineClient
 from isoserve.server.job import ApiError
 from isoserve.server.metrics import Metrics
@@ -22,11 +23,15 @@ class Service:
     client: EngineClient
     metrics: Metrics
 
-    def check_model(self, body: Body) -> None:
-        if body.model and body.model not in served_names(self.config):
-            raise ApiError(404, "NotFoundError", f"The model `{body.model[:200]}` does not exist.", "model")
+    def check_model(self, body: Body) -> Adapter | None:
+        """The adapter that `model` names at this moment, or None for the base model."""
+        if not body.model or body.model in served_names(self.config):
+            return None
+        if adapter := self.client.adapters.named.get(body.model):
+            return adapter
+        raise ApiError(404, "NotFoundError", f"The model `{body.model[:200]}` does not exist.", "model")
 
-    def render(self, chat: Conversation) -> str:
+    def render(self, chat: Conversation) -> str | list[int]:
         """A conversation's prompt."""
         if chat.chat_template is not None and not self.config.server.trust_request_chat_template:
             raise RequestError(

@@ -17,8 +17,7 @@ from isoserve.engine.process import (
     Event,
     Failed,
     Ready,
-    ResetDone,
-    Stepped,
+    Result,
     open_channel,
 )
 from isoserve.errors import SetupError
@@ -35,7 +34,7 @@ _CHECKS_PER_TIMEOUT = 4
 class Connection:
     """One engine process, from its launch to its end."""
 
-    def __init__(self, process: EngineProcess, on_event: Callable[[Stepped | ResetDone], None]) -> None:
+    def __init__(self, process: EngineProcess, on_event: Callable[[Result], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._process = process
         self._on_event = on_event
@@ -120,7 +119,7 @@ class Connection:
 async def restart(
     config: Config,
     info: EngineInfo,
-    on_event: Callable[[Stepped | ResetDone], None],
+    on_event: Callable[[Result], None],
     on_failure: Callable[[int], None],
 ) -> Connection:
     """A new engine that gives the same bits as the one before. It tries until it has one."""

@@ -31,10 +31,14 @@ def tokenize(service: Service, fields: Mapping[str, Any], header_id: str | None)
     tokenizer, limit = service.processor.need_tokenizer("prompt"), _limit(service)
     if body.prompt is None:
         chat = wire.convert(fields, wire.Conversation)
-        text, add_special_tokens = service.render(chat), chat.add_special_tokens
+        source, add_special_tokens = service.render(chat), chat.add_special_tokens
     else:
-        text, add_special_tokens = body.prompt, body.add_special_tokens
-    tokens = tokenizer.encode_enough(text, add_special_tokens, limit, "right")
+        source, add_special_tokens = body.prompt, body.add_special_tokens
+    tokens = (
+        tokenizer.encode_enough(source, add_special_tokens, limit, "right")
+        if isinstance(source, str)
+        else source
+    )
     if len(tokens) > limit:
         raise RequestError(f"At most {limit} tokens can be counted at once; split the text.", "prompt")
     return json_response(

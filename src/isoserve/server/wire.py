@@ -31,7 +31,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """structured_outputs guided_regex guided_choice guided_grammar guided_whitespace_pattern
         structural_tag functions history_penalty use_beam_search suffix prompt_embeds logits_processors
-        vllm_xargs kv_transfer_params ec_transfer_params watermarking mm_payload audio
+        vllm_xargs kv_transfer_params ec_transfer_params watermarking mm_payload audio multi_modal_data
         web_search_options""".split(),  # noqa: SIM905
         (False, "", [], {}),
     ),
@@ -108,6 +108,19 @@ class TokenizeBody(Body, kw_only=True):
 
 class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
+
+
+class LoadAdapterBody(msgspec.Struct):
+    lora_name: str
+    lora_path: str
+    base_model_name: str | None = None
+    load_inplace: bool = False
+
+
+class UnloadAdapterBody(msgspec.Struct):
+    lora_name: str
+    # Adapters are known by name.
+    lora_int_id: int | None = None
 
 
 class ResetQuery(msgspec.Struct):

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -22,6 +24,7 @@ MAX_MESSAGES = 10_000
 
 # Marks a place in the rendered text. No template writes it, and no filter but `upper` alters it.
 _MARK = "isoserve-7f3a9c-mark"
+_MEDIA = re.compile("(?:input_)?(image|audio|video)(?:s|_url|_embeds|_pil)?")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -47,6 +50,7 @@ class _Compiled(NamedTuple):
     template: jinja2.Template
     needs_parts: bool
     knows_developer: bool
+    needs_argument_text: bool
 
 
 @lru_cache(maxsize=16)
@@ -59,26 +63,34 @@ def _compile(source: str) -> _Compiled:
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     template = environment.from_string(source.removeprefix("\ufeff"))
 
-    def shows(content: Any) -> bool:
+    def shows(content: Any, *later: Any) -> bool:
         try:
-            messages = [{"role": "user", "content": content}]
+            messages = [{"role": "user", "content": content}, *later]
             return _MARK in template.render(messages=messages, bos_token="", eos_token="")
         except Exception:
             return False
 
-    needs_parts = not shows(_MARK) and shows([{"type": "text", "text": _MARK}])
-    return _Compiled(template, needs_parts, "'developer'" in source or '"developer"' in source)
+    def shows_call(arguments: Any) -> bool:
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return shows("a", {"role": "assistant", "content": "", "tool_calls": [call]})
+
+    return _Compiled(
+        template,
+        needs_parts=not shows(_MARK) and shows([{"type": "text", "text": _MARK}]),
+        knows_developer="'developer'" in source or '"developer"' in source,
+        # DeepSeek's templates add a call's arguments to a string.
+        needs_argument_text=not shows_call({"a": _MARK}) and shows_call(json.dumps({"a": _MARK})),
+    )
 
 
-class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, config: TextConfig) -> None:
+class ChatFormat(ABC):
+    """Turns a conversation into a prompt: text, or the tokens themselves."""
+
+    source: str | dict[str, str] | None = None
+    """The template, if there is one. A checkpoint may have several, by name."""
+
+    def __init__(self, config: TextConfig) -> None:
         self._config = config
-        self._named_tokens = tokenizer.named_tokens
-        self.source: str | dict[str, str] | None = tokenizer.settings.get("chat_template")
-        """A checkpoint may have several templates, by name."""
-        if config.chat_template is not None:
-            self.source = _read_option(config.chat_template)
-        self._sources = {"default": self.source} if isinstance(self.source, str) else self.source or {}
 
     def render(
         self,
@@ -90,7 +102,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
         variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    ) -> str | list[int]:
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
@@ -101,6 +113,44 @@ class ChatTemplate:
         for name in ("messages", "chat_template", "tokenize", "continue_final_message"):
             if name in variables:
                 raise RequestError(f"chat_template_kwargs can't set {name}.", "chat_template_kwargs")
+        for message in messages:
+            _check_message(message)
+        return self._render(
+            messages, source, content_format, add_generation_prompt, continue_final_message, tools, variables
+        )
+
+    @abstractmethod
+    def _render(
+        self,
+        messages: Sequence[Any],
+        source: str | None,
+        content_format: str,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        tools: Sequence[Any] | None,
+        variables: Mapping[str, Any],
+    ) -> str | list[int]: ...
+
+
+class ChatTemplate(ChatFormat):
+    def __init__(self, tokenizer: Tokenizer, config: TextConfig) -> None:
+        super().__init__(config)
+        self._named_tokens = tokenizer.named_tokens
+        self.source = tokenizer.settings.get("chat_template")
+        if config.chat_template is not None:
+            self.source = _read_option(config.chat_template)
+        self._sources = {"default": self.source} if isinstance(self.source, str) else self.source or {}
+
+    def _render(
+        self,
+        messages: Sequence[Any],
+        source: str | None,
+        content_format: str,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        tools: Sequence[Any] | None,
+        variables: Mapping[str, Any],
+    ) -> str:
         source = source or (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if source is None:
             raise RequestError("This model has no chat template; give one with --chat-template.", "messages")
@@ -110,11 +160,13 @@ class ChatTemplate:
         try:
             compiled = _compile(self._sources.get(source, source))
             as_parts = content_format == "openai" or (content_format == "auto" and compiled.needs_parts)
-            conversation = [_normalize(message, as_parts, compiled.knows_developer) for message in messages]
+            conversation = [_normalize(message, as_parts, compiled) for message in messages]
             if continue_final_message:
                 _mark_end(conversation[-1])
             context = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
-            text = compiled.template.render(self._named_tokens | context | variables, messages=conversation)
+            text = compiled.template.render(
+                {**self._named_tokens, **context, **variables}, messages=conversation
+            )
         except RequestError:
             raise
         except Exception as error:
@@ -146,6 +198,8 @@ def texts_of(content: Any) -> list[str]:
     for part in content if isinstance(content, list | tuple) else [content]:
         if isinstance(part, Mapping):
             kind = part.get("type", "text")
+            # A media part may leave out its type.
+            _refuse_media([kind, *(key for key, value in part.items() if value is not None)])
             if kind not in ("text", "input_text", "output_text", "refusal"):
                 raise RequestError(f"Content of type {brief(kind)} is not supported; send text.", "messages")
             part = part.get("refusal" if kind == "refusal" else "text")
@@ -155,12 +209,22 @@ def texts_of(content: Any) -> list[str]:
     return texts
 
 
-def _normalize(message: Any, as_parts: bool, knows_developer: bool) -> dict[str, Any]:
+def _refuse_media(names: Iterable[Any]) -> None:
+    for name in names:
+        if isinstance(name, str) and (match := _MEDIA.fullmatch(name)):
+            raise RequestError(f"This server reads only text; leave out the {match[1]}.", "messages")
+
+
+def _check_message(message: Any) -> None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("Each message must be an object with a role.", "messages")
+    _refuse_media(key for key, value in message.items() if value not in (None, [], ""))
+
+
+def _normalize(message: Mapping[str, Any], as_parts: bool, compiled: _Compiled) -> dict[str, Any]:
     # Templates test whether a key is there, and clients send back nulls and empty lists.
     result = {key: value for key, value in message.items() if value is not None and value != []}
-    if result["role"] == "developer" and not knows_developer:
+    if result["role"] == "developer" and not compiled.knows_developer:
         result["role"] = "system"
     texts = texts_of(message.get("content"))
     result["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
@@ -168,7 +232,9 @@ def _normalize(message: Any, as_parts: bool, knows_developer: bool) -> dict[str,
         result["reasoning"] = result["reasoning_content"] = reasoning
     if "tool_calls" in result:
         try:
-            result["tool_calls"] = [_parse_call(call) for call in result["tool_calls"]]
+            result["tool_calls"] = [
+                _parse_call(call, compiled.needs_argument_text) for call in result["tool_calls"]
+            ]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise RequestError(
                 "Each of a message's tool_calls needs a function whose arguments are JSON.", "messages"
@@ -176,10 +242,11 @@ def _normalize(message: Any, as_parts: bool, knows_developer: bool) -> dict[str,
     return result
 
 
-def _parse_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
+def _parse_call(call: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
+    given = call["function"].get("arguments") or {}
+    arguments = json.loads(given) if isinstance(given, str) else given
+    if as_text:
+        arguments = given if isinstance(given, str) else _tojson(given)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

@@ -3,7 +3,7 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
-from isoserve.text.tokenizer import Tokenizer
+from isoserve.text.tokenizer import BaseTokenizer
 
 
 class Detokenizer:
@@ -13,7 +13,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: BaseTokenizer,
         context: Sequence[int] = (),
         skip_special_tokens: bool = False,
         spaces_between_special_tokens: bool = True,
@@ -50,7 +50,7 @@ class Detokenizer:
         return text
 
 
-def echo(tokenizer: Tokenizer, ids: Sequence[int], text: str | None) -> tuple[str, list[int]]:
+def echo(tokenizer: BaseTokenizer, ids: Sequence[int], text: str | None) -> tuple[str, list[int]]:
     """A prompt's text, and where each of its tokens starts there."""
     detokenizer = Detokenizer(tokenizer)
     pieces = [detokenizer.add(token) for token in ids]

@@ -6,6 +6,7 @@ asks it once, and the answer is kept under a digest of everything that it depend
 """
 
 import contextlib
+import fnmatch
 import hashlib
 import importlib.metadata
 import json
@@ -21,11 +22,13 @@ import tokenizers
 from isoserve import __version__
 from isoserve.config import Config
 from isoserve.errors import SetupError
-from isoserve.text.tokenizer import Tokenizer
+from isoserve.text.chat import ChatFormat, ChatTemplate
+from isoserve.text.tokenizer import BaseTokenizer, Tokenizer
 from isoserve.weights.locate import locate, read_json
 
 FILES = (
     "config.json",
+    "params.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -37,15 +40,25 @@ FILES = (
 )
 
 
-def load_tokenizer(config: Config, model_folder: Path) -> Tokenizer:
+def load_text(config: Config, model_folder: Path) -> tuple[BaseTokenizer, ChatFormat]:
     name, revision = _source(config)
-    trust = config.text.trust_remote_code
+    located = (name, revision) == (config.model, config.revision)
+    folder = model_folder if located else locate(name, FILES, revision, config)
+    if file := _mistral_file(config, folder):
+        return _load_mistral(file, config)
+    tokenizer = _load_tokenizer(config, folder)
+    return tokenizer, ChatTemplate(tokenizer, config.text)
+
+
+def _load_tokenizer(config: Config, folder: Path) -> Tokenizer:
+    name, revision = _source(config)
+    trust = _runs_code(config, folder)
     patterns = [*FILES, "*.py", "*.model"] if trust else FILES
-    located = (name, revision) == (config.model, config.revision) and not trust
-    folder = model_folder if located else locate(name, patterns, revision, config)
+    if trust:
+        folder = locate(name, patterns, revision, config)
 
     files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    if all(file.name == "config.json" for file in files):
+    if all(file.name in ("config.json", "params.json") for file in files):
         raise SetupError(
             f"{name!r} has no tokenizer files; check the path, or pass --tokenizer or --skip-tokenizer-init."
         )
@@ -79,12 +92,15 @@ def load_tokenizer(config: Config, model_folder: Path) -> Tokenizer:
 def load_hf_tokenizer(config: Config) -> Any:
     """The same tokenizer, as a transformers object in this process."""
     name, revision = _source(config)
+    folder = locate(name, FILES, revision, config)
+    if file := _mistral_file(config, folder):
+        return _transformers().MistralCommonBackend(file)
     return _from_pretrained(
         name,
         revision=revision,
         cache_dir=config.download_dir,
         token=config.hf_token,
-        trust_remote_code=config.text.trust_remote_code,
+        trust_remote_code=_runs_code(config, folder),
     )
 
 
@@ -93,10 +109,74 @@ def _source(config: Config) -> tuple[str, str | None]:
     return name, config.text.tokenizer_revision or (config.revision if name == config.model else None)
 
 
-def _from_pretrained(name: str, **options: Any) -> Any:
+def _runs_code(config: Config, folder: Path) -> bool:
+    """Code for the model or its config is never needed, so only a tokenizer's own may run."""
+    file = folder / "tokenizer_config.json"
+    return config.text.trust_remote_code and file.is_file() and "auto_map" in read_json(file)
+
+
+def _mistral_file(config: Config, folder: Path) -> Path | None:
+    """The file for mistral-common, if that is the tokenizer to use."""
+    mode = config.text.tokenizer_mode
+    # Newest first.
+    versions = sorted(folder.glob("tokenizer.model.v*"), reverse=True)
+    files = [*folder.glob("tekken.json"), *versions]
+    if mode == "mistral":
+        if files := files or list(folder.glob("tokenizer.model")):
+            return files[0]
+        raise SetupError(
+            f"{_source(config)[0]!r} has no tekken.json or tokenizer.model.v*; "
+            "remove --tokenizer-mode mistral."
+        )
+    if (
+        mode == "auto"
+        and files
+        and (not (folder / "tokenizer.json").exists() or _is_mistrals(config, folder))
+    ):
+        return files[0]
+    return None
+
+
+def _is_mistrals(config: Config, folder: Path) -> bool:
+    """vLLM's test. A fine-tune may keep tekken.json beside a template of its own, but not these weights."""
+    name, revision = _source(config)
+    names = os.listdir(folder)
+    if not os.path.isdir(name):
+        from huggingface_hub import list_repo_files
+
+        try:
+            names = list_repo_files(name, revision=revision, token=config.hf_token)
+        except Exception:
+            # Offline, the weights may not be among the kept files, but their config is.
+            return "params.json" in names
+    return bool(fnmatch.filter(names, "consolidated*.safetensors"))
+
+
+def _load_mistral(file: Path, config: Config) -> tuple[BaseTokenizer, ChatFormat]:
+    try:
+        # Imported late: other models needn't have it, or wait for it.
+        from isoserve.text.mistral import MistralChat, MistralTokenizer
+
+        tokenizer = MistralTokenizer(file)
+    except ImportError as error:
+        raise SetupError(
+            f"{file.name} needs mistral-common; run pip install 'isoserve[mistral]', "
+            "or pass --tokenizer-mode hf if the model also has a tokenizer.json."
+        ) from error
+    except Exception as error:
+        raise SetupError(f"Can't load {file} ({error!r:.300}); repair it or pass --tokenizer.") from error
+    return tokenizer, MistralChat(tokenizer, config.text)
+
+
+def _transformers() -> Any:
     # Without this, the import warns that PyTorch is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    return importlib.import_module("transformers").AutoTokenizer.from_pretrained(name, **options)
+    return importlib.import_module("transformers")
+
+
+def _from_pretrained(name: str, **options: Any) -> Any:
+    # Left to itself, transformers picks another tokenizer when mistral-common happens to be installed.
+    return _transformers().AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
 
 
 def _parse(data: bytes) -> Tokenizer:

@@ -9,8 +9,9 @@ import msgspec
 from isoserve.config import Config
 from isoserve.errors import SetupError
 from isoserve.sampling_params import SamplingParams
-from isoserve.text.chat import ChatTemplate
-from isoserve.text.loading import FILES, load_tokenizer
+from isoserve.text.chat import ChatFormat
+from isoserve.text.loading import FILES, load_text
+from isoserve.text.tokenizer import BaseTokenizer
 from isoserve.weights.locate import locate, read_json
 
 _DEFAULTS = (
@@ -28,8 +29,10 @@ _DEFAULTS = (
 class ModelText:
     def __init__(self, config: Config) -> None:
         folder = locate(config.model, [*FILES, "generation_config.json"], config.revision, config)
-        self.tokenizer = None if config.text.skip_tokenizer_init else load_tokenizer(config, folder)
-        self.template = ChatTemplate(self.tokenizer, config.text) if self.tokenizer else None
+        self.tokenizer: BaseTokenizer | None = None
+        self.template: ChatFormat | None = None
+        if not config.text.skip_tokenizer_init:
+            self.tokenizer, self.template = load_text(config, folder)
 
         own_file = folder / "generation_config.json"
         own = read_json(own_file) if own_file.is_file() else {}

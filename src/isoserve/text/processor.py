@@ -11,10 +11,10 @@ from isoserve.config import Config
 from isoserve.errors import RequestError
 from isoserve.request import EngineInfo, Request, Sampling
 from isoserve.sampling_params import INT64_MIN, SamplingParams, brief, check_integer
-from isoserve.text.chat import ChatTemplate
+from isoserve.text.chat import ChatFormat
 from isoserve.text.model_text import ModelText
 from isoserve.text.reply import Reply
-from isoserve.text.tokenizer import Side, Tokenizer
+from isoserve.text.tokenizer import BaseTokenizer, Side
 
 
 class Prompt(NamedTuple):
@@ -36,13 +36,17 @@ class Processor:
             listed.insert(0, self.tokenizer.eos_token_id)
         self._eos_token_ids = [token for token in listed if 0 <= token < info.vocab_size]
 
-    def need_tokenizer(self, param: str) -> Tokenizer:
+    def fingerprint(self, adapter: str | None) -> str:
+        """Names all that decides a reply, apart from its request."""
+        return f"{self.info.fingerprint}-lora-{adapter}" if adapter else self.info.fingerprint
+
+    def need_tokenizer(self, param: str) -> BaseTokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{param} needs the tokenizer, which --skip-tokenizer-init turned off.", param)
         return self.tokenizer
 
     @property
-    def template(self) -> ChatTemplate:
+    def template(self) -> ChatFormat:
         self.need_tokenizer("messages")
         assert self._model.template
         return self._model.template

@@ -8,14 +8,18 @@ from isoserve.request import Logprobs, Output, Request
 from isoserve.sampling_params import SamplingParams
 from isoserve.text.detokenizer import Detokenizer
 from isoserve.text.stops import LoopDetector, StopStrings
-from isoserve.text.tokenizer import Tokenizer
+from isoserve.text.tokenizer import BaseTokenizer
 
 
 class Reply:
     """`token_ids`, `pieces`, `offsets` and any `logprobs` grow together, by one item a token."""
 
     def __init__(
-        self, request: Request, params: SamplingParams, tokenizer: Tokenizer | None, eos_token_id: int | None
+        self,
+        request: Request,
+        params: SamplingParams,
+        tokenizer: BaseTokenizer | None,
+        eos_token_id: int | None,
     ) -> None:
         self.request = request
         self.token_ids: list[int] = []
@@ -43,6 +47,9 @@ class Reply:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    def use_adapter(self, digest: str) -> None:
+        self.request = replace(self.request, adapter=digest)
 
     def remainder(self, request_id: int) -> Request:
         """The request that makes an engine produce the rest of this reply."""

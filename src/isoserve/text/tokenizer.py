@@ -2,6 +2,7 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 import tokenizers
@@ -16,43 +17,32 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _LETTERS = frozenset(_BYTE_OF)
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+NOT_UNICODE = "The text can't be tokenized; check that it is valid Unicode."
 
 
-class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-        self._backend = backend
-        self.settings = settings
-        """`tokenizer_config.json`, with the chat template and the named tokens resolved."""
-        self.named_tokens = {
-            name: token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str)
-        }
-        eos = self.named_tokens.get("eos_token")
-        self.eos_token_id: int | None = backend.token_to_id(eos) if eos else None
-        added = backend.get_added_tokens_decoder()
-        self.added_ids = frozenset(added)
-        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+class BaseTokenizer(ABC):
+    settings: dict[str, Any]
+    eos_token_id: int | None
+    added_ids: frozenset[int]
+    special_ids: frozenset[int]
+    drops_first_space: bool
 
-        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
-        self._byte_level = "ByteLevel" in kinds
-        self._byte_fallback = "ByteFallback" in kinds
-        self.drops_first_space = not self._byte_level and self._join(["▁a"]) != " a"
+    def __init__(self) -> None:
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            # Unlike `encode`, this releases the GIL and skips the offsets.
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except Exception as error:
-            raise RequestError("The text can't be tokenized; check that it is valid Unicode.") from error
-        ids: list[int] = encoding.ids
-        return ids
+    @abstractmethod
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def spelling(self, token: int) -> str:
+        """The token as the vocabulary writes it. A model may have rows that no token names."""
+
+    @abstractmethod
+    def _find_bytes(self, token: int) -> bytes: ...
 
     def encode_enough(self, text: str, add_special_tokens: bool, limit: int, cut: Side) -> list[int]:
         """Like `encode`, but a text far past `limit` tokens loses its `cut` side unread."""
@@ -64,14 +54,6 @@ class Tokenizer:
                 return ids
             size *= 2
         return self.encode(text, add_special_tokens)
-
-    def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=False)
-        return text
-
-    def spelling(self, token: int) -> str:
-        """The token as the vocabulary writes it. A model may have rows that no token names."""
-        return self._backend.id_to_token(token) or ""
 
     def bytes_of(self, token: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
@@ -88,13 +70,58 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
+
+class Tokenizer(BaseTokenizer):
+    """The usual kind, which `tokenizer.json` defines."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+        super().__init__()
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self._backend = backend
+        self.settings = settings
+        """`tokenizer_config.json`, with the chat template and the named tokens resolved."""
+        self.named_tokens = {
+            name: token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str)
+        }
+        eos = self.named_tokens.get("eos_token")
+        self.eos_token_id = backend.token_to_id(eos) if eos else None
+        added = backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+
+        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._byte_level = "ByteLevel" in kinds
+        self._byte_fallback = "ByteFallback" in kinds
+        self.drops_first_space = not self._byte_level and self._join(["▁a"]) != " a"
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            # Unlike `encode`, this releases the GIL and skips the offsets.
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:
+            raise RequestError(NOT_UNICODE) from error
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+    def spelling(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
     def _find_bytes(self, token: int) -> bytes:
         spelling = self.spelling(token)
         if self._byte_level:
             if token not in self.added_ids and _LETTERS.issuperset(spelling):
                 return bytes(map(_BYTE_OF.__getitem__, spelling))
             return spelling.encode()
-        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(spelling)):
+        if self._byte_fallback and (match := BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(match[1])
         # Decoders treat a text's first token differently, so give this one a neighbour.
         return self._join(["a", spelling])[1:].encode() if spelling else b""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,9 +14,10 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
+from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.weights.checkpoint import Checkpoint
-from isoserve.weights.locate import read_json
+from isoserve.weights.locate import locate, read_json
 
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -60,6 +62,13 @@ class _Settings(msgspec.Struct):
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] = []
     ensure_weight_tying: bool = False
+
+
+def locate_adapter(path: str, config: Config) -> str:
+    """The folder of an adapter, after downloading it if `path` is a hub id."""
+    if not path or not path.isprintable():
+        raise SetupError(f"An adapter's path must be a folder or a hub id, not {path!r:.200}.")
+    return os.path.abspath(locate(os.path.expanduser(path), FILES, None, config))
 
 
 @reading_model()

@@ -1,0 +1,1 @@
+"""LoRA adapters, under the module names that vLLM uses."""

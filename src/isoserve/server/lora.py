@@ -1,0 +1,36 @@
+"""`/v1/load_lora_adapter` and `/v1/unload_lora_adapter`."""
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from isoserve.config import LoraModule
+from isoserve.errors import RequestError
+from isoserve.server import wire
+from isoserve.server.service import Service
+
+# These bodies are read on the event loop, and hold only a name and a path.
+_MAX_BODY_BYTES = 2**14
+
+
+async def load_adapter(service: Service, request: Request) -> Response:
+    body = await _read(service, request, wire.LoadAdapterBody)
+    module = LoraModule(body.lora_name, body.lora_path, body.base_model_name)
+    await service.client.adapters.load(module, body.load_inplace)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+
+async def unload_adapter(service: Service, request: Request) -> Response:
+    body = await _read(service, request, wire.UnloadAdapterBody)
+    service.client.adapters.unload(body.lora_name)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+async def _read(service: Service, request: Request, kind: type[wire.T]) -> wire.T:
+    if not service.config.enable_lora:
+        raise RequestError("Adapters need a server started with --enable-lora.")
+    data = await wire.read_body(request)
+    if len(data) > _MAX_BODY_BYTES:
+        raise RequestError(f"This route's body may be at most {_MAX_BODY_BYTES >> 10} KiB.")
+    fields = wire.parse(data)
+    wire.check_fields(fields, kind)
+    return wire.convert(fields, kind)
