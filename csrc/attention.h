@@ -1,21 +1,20 @@
-// Rotary positions and paged causal attention.
+// Paged causal attention.
 #pragma once
 
 #include "attention_plan.h"
 #include "cache.h"
+#include "heads.h"
 
 namespace isoserve {
 
-// Writes each row's cosines, then its sines.
-void rotary_angles(Device& device, const Batch& batch, const std::vector<float>& frequencies, Tensor output);
-
-// Rotates the queries and keys in `qkv`, stores the keys and values of every row, and then attends for
-// the rows of the plan.
+// Stores the keys and values of every row, and then attends for the rows of the plan.
 struct Attention {
   const Cache* cache;
-  int layer, query_heads;
-  float scale;
-  Tensor qkv, angles, output;
+  int layer;
+  Heads heads;
+  // A float8 cache holds keys and values over these scales. Otherwise they are 1.
+  float scale, key_scale, value_scale;
+  Tensor output;
 
   void run(Device& device, const Batch& batch, const AttentionPlan& plan) const;
 };

@@ -6,9 +6,9 @@
 
 namespace isoserve {
 
-void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv, int least_tiles) {
+void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv, int window, int least_tiles) {
   queries.clear(), segments.clear(), tiles.clear();
-  int count = int(wanted_only ? batch.wanted.size() : batch.rows.size());
+  int count = batch.count(wanted_only);
   auto index = [&](int output) { return wanted_only ? batch.wanted[output] : output; };
 
   struct Run {
@@ -34,10 +34,10 @@ void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv
       common = std::mismatch(run.pages, run.pages_end, previous->pages, previous->pages_end).first - run.pages;
     common *= kPageTokens;
     for (int output = run.first; output < run.end; ++output) {
-      int visible = batch.rows[index(output)].position + 1;
+      int visible = batch.rows[index(output)].position + 1, hidden = window ? std::max(0, visible - window) : 0;
       for (int head = 0; head < heads_per_kv; ++head) {
         int shared = queries.empty() ? 0 : std::min({common, visible, queries.back().visible});
-        queries.push_back({index(output), output, head, visible, shared});
+        queries.push_back({index(output), output, head, hidden, visible, shared});
         common = std::numeric_limits<int>::max();
       }
     }
@@ -56,10 +56,25 @@ void AttentionPlan::build(const Batch& batch, bool wanted_only, int heads_per_kv
 void AttentionPlan::add_segments(const Batch& batch, int tile_first, int first, int end, int from) {
   int to = queries[first].visible;
   for (int i = first + 1; i < end; ++i) to = std::min(to, queries[i].shared);
-  if (to > from) segments.push_back({first - tile_first, end - first, from, to, batch.rows[queries[first].row].pages});
+  add_visible(batch, tile_first, first, end, from, to);
   if (end - first == 1) return;
   for (int i = first + 1, start = first; i <= end; ++i)
     if (i == end || queries[i].shared == to) add_segments(batch, tile_first, start, i, to), start = i;
+}
+
+// Queries whose windows start early take those positions first, and then all go on together.
+void AttentionPlan::add_visible(const Batch& batch, int tile_first, int first, int end, int from, int to) {
+  auto add = [&](int start, int stop, int hidden, int until) {
+    if (std::max(from, hidden) < until)
+      segments.push_back({start - tile_first, stop - start, std::max(from, hidden), until,
+                          batch.rows[queries[start].row].pages, hidden >= from});
+  };
+  int latest = 0;
+  for (int i = first; i < end; ++i) latest = std::max(latest, queries[i].hidden);
+  for (int i = first + 1, start = first; latest > from && i <= end; ++i)
+    if (i == end || queries[i].hidden != queries[start].hidden)
+      add(start, i, queries[start].hidden, std::min(latest, to)), start = i;
+  add(first, end, latest, to);
 }
 
 }  // namespace isoserve

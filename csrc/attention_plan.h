@@ -10,14 +10,16 @@ struct AttentionPlan {
   struct Query {
     // The row's index in the batch and in the output, and the head among those of one KV head.
     int row, output, head;
-    // How many positions it sees, and how many of them lie in the same pages for the query before it.
-    int visible, shared;
+    // It sees positions [hidden, visible). The first `shared` lie in the same pages for the query before it.
+    int hidden, visible, shared;
   };
 
   // Some of a tile's queries, and positions that they all see in the same pages.
   struct Segment {
     int first, count, from, to;
     const int32_t* pages;
+    // Whether a window starts here, so that no earlier segment has scored the page of `from`.
+    bool opens;
   };
 
   // A query's segments come in the order of their positions.
@@ -30,10 +32,12 @@ struct AttentionPlan {
   std::vector<Tile> tiles;
 
   // Tiles are shortened if it takes that to have `least_tiles`, so that one stream can use many cores.
-  void build(const Batch& batch, bool wanted_only, int heads_per_kv, int least_tiles);
+  // A window of 0 hides nothing.
+  void build(const Batch& batch, bool wanted_only, int heads_per_kv, int window, int least_tiles);
 
  private:
   void add_segments(const Batch& batch, int tile_first, int first, int end, int from);
+  void add_visible(const Batch& batch, int tile_first, int first, int end, int from, int to);
 };
 
 }  // namespace isoserve

@@ -15,7 +15,7 @@ constexpr int kPageScores = kTileRows * kPageTokens;
 struct Stretch {
   HeadPages head;
   const int32_t* table;
-  int stripe, from, to, head_size;
+  int stripe, from, to, head_size, value_size;
   // Whether an earlier tile of the task has just read these pages.
   bool cached;
 
@@ -31,12 +31,36 @@ struct Stretch {
   }
 };
 
+// One vector of float32, float16 or float8.
+template <Dtype dtype>
+INLINE F load_wide(const char* from) {
+  if constexpr (dtype == Dtype::kFloat16) return load_halves(from);
+  else if constexpr (dtype == Dtype::kFloat8) return load_float8s(from);
+  else return load<F>(from);
+}
+
+// Lays out a page of latents as keys: of bfloat16 if they are that, and otherwise of float32.
+template <Dtype dtype>
+void transpose_latents(const char* page, const char* ahead, int head_size, F* keys) {
+  constexpr int kStep = dtype == Dtype::kBfloat16 ? kVectorBytes : kLanes * size_of(dtype);
+  int token_bytes = round_up(head_size, kGroup) * size_of(dtype);
+  for (int at = 0; at < token_bytes; at += kStep, keys += kPageTokens) {
+    for (int column = 0; column < kPageColumns; ++column) {
+      F block[kLanes];
+  UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load_wide<dtype>(page + (column * kLanes + i) * token_bytes + at);
+      transpose(block);
+      UNROLL for (int i = 0; i < kLanes; ++i) keys[i * kPageColumns + column] = block[i];
+    }
+    UNROLL for (int i = 0; i < kPageTokens * kStep; i += kLineBytes) prefetch(ahead + at * kPageTokens + i);
+  }
+}
+
 // Scores `Columns` vectors of positions, from column `first` of the stripe.
 template <Dtype dtype, int Rows, int Columns, bool Fetches = true>
 INLINE void score_columns(const Stretch& stretch, int first, int end_page, const float* query, float scale,
                           float* scores) {
   constexpr int kPairBytes = 2 * kPageTokens * size_of(dtype);
-  constexpr int kColumnBytes = dtype == Dtype::kFloat16 ? kVectorBytes / 2 : kVectorBytes;
+  constexpr int kColumnBytes = dtype == Dtype::kBfloat16 ? kVectorBytes : kLanes * size_of(dtype);
   // A page's keys and values are twice what is read here, and its columns share the fetching.
   constexpr int kFetchBytes = 2 * kPairBytes / kPageColumns;
   const char *keys[Columns], *ahead[Columns];
@@ -58,8 +82,7 @@ INLINE void score_columns(const Stretch& stretch, int first, int end_page, const
         const char* at = keys[c] + pair * kPairBytes;
         if constexpr (kPairs) key[c] = load<F>(at);
         else if constexpr (dtype == Dtype::kBfloat16) key[c] = step ? even_of(load<U>(at)) : odd_of(load<U>(at));
-        else if constexpr (dtype == Dtype::kFloat16) key[c] = load_halves(at + step * kPairBytes / 2);
-        else key[c] = load<F>(at + step * kPairBytes / 2);
+        else key[c] = load_wide<dtype>(at + step * kPairBytes / 2);
       }
       UNROLL for (int r = 0; r < Rows; ++r) accumulate_row<kPairs>(r, sums[r], key, query[2 * r + step]);
     }
@@ -101,8 +124,7 @@ INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* wei
       F value[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
         if constexpr (dtype == Dtype::kBfloat16) value[v] = v % 2 ? odd_of(load<U>(at + v / 2 * kVectorBytes)) : even_of(load<U>(at + v / 2 * kVectorBytes));
-        else if constexpr (dtype == Dtype::kFloat16) value[v] = load_halves(at + v * kVectorBytes / 2);
-        else value[v] = load<F>(at + v * kVectorBytes);
+        else value[v] = load_wide<dtype>(at + v * kLanes * size_of(dtype));
       }
       UNROLL for (int r = 0; r < Rows; ++r) accumulate_row<false>(r, sums[r], value, weight[r * kPageTokens]);
       ++weight, at += token_bytes;
@@ -118,7 +140,7 @@ INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* wei
 // Adds each position's weighted value to the rows of `out`, in rising order.
 template <Dtype dtype, int Rows>
 void weigh_tile(const Stretch& stretch, const float* weights, float* out, int stride) {
-  int first = 0, end = round_up(stretch.head_size, 2 * kLanes);
+  int first = 0, end = round_up(stretch.value_size, 2 * kLanes);
   // Few rows take more dimensions at once, to have enough chains in flight.
   if constexpr (Rows <= kTileRows / 2 - (kLanes == 8 ? 1 : 0))
     for (; first + 4 * kLanes <= end; first += 4 * kLanes)

@@ -10,6 +10,8 @@ constexpr int kPageTokens = 16;
 // Page p of a sequence belongs to stripe p mod 8.
 constexpr int kStripes = 8;
 
+struct Adapter;
+
 struct Row {
   // The tokens and the page table of the row's sequence.
   const int32_t *tokens, *pages;
@@ -19,12 +21,20 @@ struct Row {
 // Consecutive positions of one sequence. The last `wanted` of them need logits.
 struct Span {
   int32_t slot, start, count, wanted;
+  const Adapter* adapter;
 };
 
 struct Batch {
   std::vector<Row> rows;
   // Indices into rows.
   std::vector<int> wanted;
+  // For all rows, and for the wanted ones. Both are empty unless some row has an adapter.
+  std::vector<const Adapter*> adapters[2];
+
+  int count(bool wanted_only) const { return int(wanted_only ? wanted.size() : rows.size()); }
+  const Adapter* const* adapters_of(bool wanted_only, int first = 0) const {
+    return adapters[wanted_only].empty() ? nullptr : &adapters[wanted_only][first];
+  }
 };
 
 }  // namespace isoserve

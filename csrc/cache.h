@@ -3,6 +3,9 @@
 // Keys are transposed, with the page's 16 tokens along the lanes, so a score is a chain in one lane.
 // In bfloat16 each lane holds a pair of dimensions. Values go token by token, padded to whole groups.
 // In bfloat16 each lane pairs a dimension with the one a vector further on.
+//
+// In a latent cache the values are the leading part of the keys. It holds the keys once, token by token
+// with their dimensions in order, and a page is transposed as it is scored.
 #pragma once
 
 #include "batch.h"
@@ -22,32 +25,35 @@ struct HeadPages {
   char* values(uint32_t page) const { return keys(page) + key_bytes; }
 };
 
-struct Cache {
-  Cache(int layers, int heads, int head_size, Dtype dtype, int pages)
-      : layers(layers),
-        heads(heads),
-        head_size(head_size),
-        pages(pages),
-        dtype(dtype),
-        memory(round_up(pages, HeadPages::kSlab) * page_bytes(head_size, dtype) * layers * heads) {}
-
-  int layers, heads, head_size, pages;
+struct CacheShape {
+  int layers, heads, head_size;
   Dtype dtype;
+  // The size of a value in a latent cache, and otherwise 0.
+  int latent;
+
+  int value_size() const { return latent ? latent : head_size; }
+  size_t key_bytes() const { return latent ? 0 : size_t(kPageTokens) * head_size * size_of(dtype); }
+  // For one layer and head.
+  size_t page_bytes() const {
+    return round_up(key_bytes() + size_t(kPageTokens) * round_up(head_size, kGroup) * size_of(dtype), kLineBytes);
+  }
+};
+
+struct Cache : CacheShape {
+  Cache(const CacheShape& shape, int pages)
+      : CacheShape(shape), pages(pages), memory(round_up(pages, HeadPages::kSlab) * page_bytes() * layers * heads) {}
+
+  int pages;
   Mapping memory;
 
-  static size_t page_bytes(int head_size, Dtype dtype) {
-    return round_up(size_t(kPageTokens) * (head_size + round_up(head_size, kGroup)) * size_of(dtype), kLineBytes);
-  }
-
   HeadPages head(int layer, int head) const {
-    size_t page = page_bytes(head_size, dtype), run = page * HeadPages::kSlab;
-    return {memory.data() + (layer * heads + head) * run, layers * heads * run, page,
-            size_t(kPageTokens) * head_size * size_of(dtype)};
+    size_t page = page_bytes(), run = page * HeadPages::kSlab;
+    return {memory.data() + (layer * heads + head) * run, layers * heads * run, page, key_bytes()};
   }
 
   // Sets every byte of a page. Tests use it to show that nothing reads what wasn't written.
   void fill(int page, uint8_t byte) {
-    for (int i = 0; i < layers * heads; ++i) memset(head(0, i).keys(page), byte, page_bytes(head_size, dtype));
+    for (int i = 0; i < layers * heads; ++i) memset(head(0, i).keys(page), byte, page_bytes());
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <stdexcept>
 #include <utility>
 
 #include "memory.h"
@@ -9,31 +10,38 @@
 
 namespace isoserve {
 
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+// Only a cache is ever float8.
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kFloat8 };
 
-constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat8 ? 1 : 2; }
 
 // Widths are padded to this on every instruction set. It is also the size of a quantized group.
 constexpr int kGroup = 32;
 
-// Rows of activations. Each has room up to the next multiple of kGroup.
+// Rows of activations. Each may be read up to the next multiple of kGroup.
 struct Tensor {
   float* data = nullptr;
   int width = 0;
+  size_t stride = stride_for(width);
 
   // The extra line keeps the rows of a wide tensor out of one cache set.
-  static size_t stride(int width) { return round_up(width, kGroup) + kLineBytes / sizeof(float); }
-  float* row(int index) const { return data + index * stride(width); }
+  static size_t stride_for(int width) { return round_up(width, kGroup) + kLineBytes / sizeof(float); }
+  float* row(int index) const { return data + index * stride; }
+  Tensor from_row(int first) const { return {row(first), width, stride}; }
+  Tensor columns(int first, int count) const { return {data + first, count, stride}; }
 };
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
 
 struct Device {
   explicit Device(int threads) : pool(threads), local(threads) {}
   Device(const Device&) = delete;
 
   Pool pool;
-  Arena weights;
-  // Both last for one operation.
-  Scratch shared;
+  // These last for one operation. Experts use adapters, which use products, so each has its own.
+  Scratch shared, for_adapters, for_experts;
   std::vector<Scratch> local;
 };
 

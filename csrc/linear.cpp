@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <cmath>
-
 #include "tiles.h"
 
 namespace isoserve {
@@ -44,9 +42,11 @@ constexpr Kernels kernels_for() {
   } else {
     constexpr int kBlocks = kGroup / kBlock;
     constexpr Format kUnpacked = in_pairs(format) ? Format::kBfloat16 : Format::kFloat32;
-    return {kFloatTiles<format, kAloneRows, true>.data(),
+    // Scales take registers of their own.
+    constexpr int kAlone = is_scaled_float(format) ? kLeadRows : kAloneRows;
+    return {kFloatTiles<format, kAlone, true>.data(),
             kFloatTiles<kUnpacked, kTileRows, false>.data(),
-            kAloneRows,
+            kAlone,
             kTileRows,
             kBlocks * Reader<format>::kLines,
             kBlocks * kFollowerLines,
@@ -56,7 +56,8 @@ constexpr Kernels kernels_for() {
 
 constexpr Kernels kKernels[] = {kernels_for<Format::kFloat32>(),  kernels_for<Format::kFloat16>(),
                                 kernels_for<Format::kBfloat16>(), kernels_for<Format::kCompressed>(),
-                                kernels_for<Format::kInt8>(),     kernels_for<Format::kInt4>()};
+                                kernels_for<Format::kInt8>(),     kernels_for<Format::kInt4>(),
+                                kernels_for<Format::kFloat8>(),   kernels_for<Format::kTable>()};
 
 // How one product is cut up. A column is a run of panels that go through each pass together, and a task is a
 // band of rows by a run of columns.
@@ -107,7 +108,7 @@ struct Tiling {
 };
 
 // The scale also covers the sum of each pair, which keeps vpmaddubsw from saturating.
-void quantize_group(const float* x, int offset, InputGroup& out) {
+void quantize_group(const float* x, Format format, InputGroup& out) {
   constexpr int kVectors = kGroup / kLanes;
   // Sizes compare as integers, so that a NaN wins and reaches the logits.
   I sizes = {}, sum = {};
@@ -123,16 +124,16 @@ void quantize_group(const float* x, int offset, InputGroup& out) {
     sum += levels;
   }
   out.scale = size * (1.0f / 127);
-  out.correction = -offset * total(sum);
+  if (format == Format::kInt8) out.correction = -kInt8Offset * total(sum);
+  else out.negated_sum = float(-total(sum));
 }
 
 // Writes a padded row into its place among the `height` rows of a tile.
 void interleave(const float* x, const Matrix& matrix, char* tile, int row, int height) {
   int width = matrix.groups() * kGroup;
   if (is_integer(matrix.format)) {
-    int offset = matrix.format == Format::kInt8 ? kInt8Offset : kInt4Offset;
     auto* out = reinterpret_cast<InputGroup*>(tile) + row;
-    for (int k = 0; k < width; k += kGroup, out += height) quantize_group(x + k, offset, *out);
+    for (int k = 0; k < width; k += kGroup, out += height) quantize_group(x + k, matrix.format, *out);
     return;
   }
   bool pairs = in_pairs(matrix.format), rounds = is_bfloat16(matrix.format);
@@ -153,46 +154,47 @@ void interleave(const float* x, const Matrix& matrix, char* tile, int row, int h
   }
 }
 
-// Gives the input row padded with zeros and normed, in `spare` if that changes it.
-const float* input_row(const Linear& op, int row, float* spare) {
-  int width = op.input.width, padded = round_up(width, kGroup);
-  const float* x = op.input.row(row);
-  if (width != padded) {
-    std::fill(std::copy_n(x, width, spare), spare + padded, 0.0f);
-    x = spare;
-  }
-  if (op.norm.empty()) return x;
-  RowSum squares;
-  for (int k = 0; k < padded; k += kSumLanes) {
-    UNROLL for (int i = 0; i < kSumVectors; ++i) {
-      F values = load<F>(x + k + i * kLanes);
-      squares.part[i] = fma(values, values, squares.part[i]);
-    }
-  }
-  float scale = 1 / std::sqrt(squares.total() / width + op.epsilon);
-  for (int k = 0; k < padded; k += kLanes) store(spare + k, load<F>(x + k) * scale * load<F>(&op.norm[k]));
-  return spare;
+// The input row as the matrix's columns take it. `spare` holds two padded rows.
+const float* input_row(const Product& op, int row, float* spare) {
+  const float* x = op.norm->apply(op.input.row(op.picks ? op.picks[row] : row), op.input.width, spare);
+  const std::vector<int>& order = op.matrix->order;
+  if (order.empty()) return x;
+  int padded = round_up(op.input.width, kGroup);
+  for (int k = 0; k < padded; ++k) spare[padded + k] = k < op.input.width ? x[order[k]] : 0;
+  return spare + padded;
 }
 
-void finish(const Linear& op, const F* sums, int panel, int first_row, int rows) {
+void finish(const Product& op, const F* sums, int panel, int first_row, int rows) {
   const Matrix& matrix = *op.matrix;
   const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[size_t(panel) * kPanel];
-  int column = panel * (matrix.gated ? kLanes : kPanel);
-  size_t stride = Tensor::stride(op.output.width);
+  Gate gate = matrix.gate;
+  int width = matrix.gated() ? kLanes : kPanel, column = panel * width, count = std::min(width, matrix.outputs - column);
+  if (count <= 0) return;
+  size_t stride = op.output.stride, residual_stride = op.residual.stride;
   float* out = op.output.row(first_row) + column;
   const float* residual = op.residual.data ? op.residual.row(first_row) + column : nullptr;
-  for (int r = 0; r < rows; ++r) {
+  const float* const* additions = op.additions ? op.additions + first_row : nullptr;
+  for (int r = 0; r < rows; ++r, out += stride) {
     F left = sums[2 * r], right = sums[2 * r + 1];
     if (bias) left += load<F>(bias), right += load<F>(bias + kLanes);
-    if (matrix.gated) left = silu(left) * right;
-    store(out + r * stride, residual ? left + load<F>(residual + r * stride) : left);
-    if (!matrix.gated) store(out + r * stride + kLanes, residual ? right + load<F>(residual + r * stride + kLanes) : right);
+    if (additions && additions[r])
+      left += load<F>(additions[r] + column), right += load<F>(additions[r] + column + (matrix.gated() ? matrix.outputs : kLanes));
+    if (gate != Gate::kNone) left = (gate == Gate::kSilu ? silu(left) : gelu(left)) * right;
+    if (residual) left += load<F>(residual + r * residual_stride), right += load<F>(residual + r * residual_stride + kLanes);
+    if (count == width) {
+      store(out, left);
+      if (gate == Gate::kNone) store(out + kLanes, right);
+    } else {
+      // The columns beyond may be another product's.
+      F both[] = {left, right};
+      memcpy(out, both, count * sizeof(float));
+    }
   }
 }
 
 // Starts on the lines that `finish` will touch, which are far apart.
-void prefetch_outputs(const Linear& op, int panel, int first_row, int rows) {
-  int width = op.matrix->gated ? kLanes : kPanel;
+void prefetch_outputs(const Product& op, int panel, int first_row, int rows) {
+  int width = op.matrix->gated() ? kLanes : kPanel;
   for (int r = first_row; r < first_row + rows; ++r) {
     for (int column = panel * width; column < (panel + 1) * width; column += kLineBytes / 4) {
       prefetch(op.output.row(r) + column);
@@ -203,7 +205,7 @@ void prefetch_outputs(const Linear& op, int panel, int first_row, int rows) {
 
 // `tiles` holds the first row of each of the band's tiles, then its end. `upcoming` holds the starts of the
 // panels that this thread expects to read next.
-void run_column(const Linear& op, const Split& split, std::span<const int> tiles, int first_panel,
+void run_column(const Product& op, const Split& split, std::span<const int> tiles, int first_panel,
               std::span<const char* const> upcoming, size_t ahead_step, const char* inputs, Scratch& scratch) {
   const Matrix& matrix = *op.matrix;
   const Kernels& kernels = split.kernels;
@@ -224,10 +226,10 @@ void run_column(const Linear& op, const Split& split, std::span<const int> tiles
     for (int p = 0; p < panels; ++p)
       cursors[p].ahead = last ? upcoming[std::min<size_t>(p, upcoming.size() - 1)] : cursors[p].at + pass_groups * split.group_bytes;
     for (int p = 0; p < panels; p += split.tile_panels) {
-      const char* shared = is_integer(matrix.format) ? cursors[p].at : reinterpret_cast<char*>(unpacked);
+      const char *at = cursors[p].at, *mark = cursors[p].mark, *entry = cursors[p].entry;
       for (int tile = 0; tile <= followers; ++tile) {
         int row = tiles[tile], height = tiles[tile + 1] - row;
-        Pass pass = {.inputs = inputs + row * split.row_bytes + group * height * kernels.input_bytes,
+        Pass pass = {.coding = &matrix, .inputs = inputs + row * split.row_bytes + group * height * kernels.input_bytes,
                      .groups = groups,
                      .sums = sums + 2 * (p * rows + row - tiles[0]),
                      .stride = 2 * rows,
@@ -236,8 +238,11 @@ void run_column(const Linear& op, const Split& split, std::span<const int> tiles
         if (last && rows > kFewRows) prefetch_outputs(op, first_panel + p, row, height);
         if (tile == 0) {
           kernels.leaders[height - 1](cursors + p, pass);
+        } else if (is_integer(matrix.format)) {
+          cursors[p].at = at, cursors[p].mark = mark, cursors[p].entry = entry;
+          kernels.followers[height - 1](cursors + p, pass);
         } else {
-          const char* resume = std::exchange(cursors[p].at, shared);
+          const char* resume = std::exchange(cursors[p].at, reinterpret_cast<char*>(unpacked));
           kernels.followers[height - 1](cursors + p, pass);
           cursors[p].at = resume;
         }
@@ -251,62 +256,103 @@ void run_column(const Linear& op, const Split& split, std::span<const int> tiles
 template <Format format>
 void copy_lane(const Matrix& matrix, int panel, int side, int lane, float* to) {
   if constexpr (is_integer(format)) {
-    const char* at = matrix.starts[panel] + 4 * lane;
-    for (int group = 0; group < matrix.groups(); ++group, at += group_bytes(format)) {
-      float scale = std::bit_cast<float>(uint32_t(load<uint16_t>(at + 2 * side)) << 16);
+    Cursor cursor(matrix.starts[panel], format);
+    for (int group = 0; group < matrix.groups(); ++group, cursor.at += group_bytes(format)) {
+      if (cursor.at == cursor.mark) cursor.enter_span(matrix.scale_bytes(), matrix.span_bytes());
+      auto [scales, zeros] = read_group_scales<format>(cursor.entry, matrix.scale_bytes());
+      const char* at = cursor.at + 4 * lane;
       for (int k = 0; k < kGroup; ++k) {
-        int level = format == Format::kInt8
-                        ? int8_t(at[(1 + k / 4 * 2 + side) * kVectorBytes + k % 4] - kInt8Offset)
-                        : (at[(1 + k / 4) * kVectorBytes + k % 4] >> 4 * side & 15) - kInt4Offset;
-        *to++ = level * scale;
+        float level = format == Format::kInt8
+                        ? int8_t(at[(k / 4 * 2 + side) * kVectorBytes + k % 4] - kInt8Offset)
+                        : (at[k / 4 * kVectorBytes + k % 4] >> 4 * side & 15) - zeros[side][lane];
+        *to++ = level * scales[side][lane];
       }
     }
   } else {
     Reader<format> reader;
-    reader.open(Cursor(matrix.starts[panel], format));
+    reader.open(Cursor(matrix.starts[panel], format), matrix);
     for (int k = 0; k < matrix.groups() * kGroup; k += kBlock)
       reader.template block<true>(
           [&](int step, F left, F right) { to[k + (step ^ is_bfloat16(format))] = (side ? right : left)[lane]; });
   }
 }
 
+// A product's place in a job.
+struct Plan {
+  const Product& op;
+  Split split;
+  Tiling tiling;
+  int first_tile, first_task;
+  size_t first_input;
+};
+
+// The plan that holds a tile or a task of the job.
+template <int Plan::*First>
+const Plan& plan_of(const std::vector<Plan>& plans, int index) {
+  return *(std::ranges::upper_bound(plans, index, {}, First) - 1);
+}
+
+void run_task(const Plan& plan, int task, std::span<const char* const> upcoming, const char* inputs, Scratch& scratch) {
+  const Split& split = plan.split;
+  const Matrix& matrix = *plan.op.matrix;
+  int band = split.bands > 1 ? task / split.band_tasks : 0;
+  const auto& [all_tiles, bands] = plan.tiling;
+  std::span tiles(all_tiles.data() + bands[band], all_tiles.data() + bands[band + 1] + 1);
+  // The tiles of a pass share out the prefetching, so memory stays busy while they compute.
+  unsigned prefetches = split.kernels.leader_prefetches + (tiles.size() - 2) * split.kernels.follower_prefetches;
+  size_t ahead_step = (split.group_bytes + prefetches / 2) / prefetches;
+  int panel = split.first_panel(task), end = std::min(panel + split.task_columns * split.column_panels, matrix.panels());
+  prefetch(matrix.starts.data() + end + kLineBytes / sizeof(char*));
+  for (int later; panel < end; panel = later) {
+    later = panel + split.column_panels;
+    run_column(plan.op, split, tiles, panel, later < end ? std::span(matrix.starts).subspan(later) : upcoming, ahead_step, inputs + plan.first_input, scratch);
+  }
+}
+
 }  // namespace
 
-void Linear::run(Device& device, int rows) const {
-  if (!rows) return;
+void multiply(Device& device, std::span<const Product> products, const Matrix& next) {
   Pool& pool = device.pool;
-  Split split(*matrix, rows, pool.threads()), following(*next, rows, pool.threads());
-  Tiling tiling(split, rows);
+  std::vector<Plan> plans;
+  plans.reserve(products.size());
+  int tiles = 0, tasks = 0;
+  size_t input_bytes = 0;
+  for (const Product& op : products) {
+    if (!op.rows) continue;
+    Split split(*op.matrix, op.rows, ceil_div(pool.threads(), products.size()));
+    plans.push_back({op, split, Tiling(split, op.rows), tiles, tasks, input_bytes});
+    tiles += int(plans.back().tiling.tiles.size()) - 1, tasks += split.tasks();
+    input_bytes += round_up(op.rows * split.row_bytes, kLineBytes);
+  }
+  if (plans.empty()) return;
+  const std::vector<float>& norm = products[0].norm->weights;
   for (size_t i = 0; i < norm.size(); i += kLineBytes / sizeof(float)) prefetch(&norm[i]);
-  char* inputs = device.shared.get(rows * split.row_bytes);
-  pool.run(int(tiling.tiles.size()) - 1, [&](int tile, int thread) {
-    float* spare = device.local[thread].get<float>(matrix->groups() * kGroup);
-    int first = tiling.tiles[tile], height = tiling.tiles[tile + 1] - first;
+  char* inputs = device.shared.get(input_bytes);
+  pool.run(tiles, [&](int tile, int thread) {
+    const Plan& plan = plan_of<&Plan::first_tile>(plans, tile);
+    float* spare = device.local[thread].get<float>(2 * plan.op.matrix->groups() * kGroup);
+    int first = plan.tiling.tiles[tile - plan.first_tile], height = plan.tiling.tiles[tile - plan.first_tile + 1] - first;
     for (int r = 0; r < height; ++r)
-      interleave(input_row(*this, first + r, spare), *matrix, inputs + first * split.row_bytes, r, height);
+      interleave(input_row(plan.op, first + r, spare), *plan.op.matrix, inputs + plan.first_input + first * plan.split.row_bytes, r, height);
   });
-  pool.run(split.tasks(), [&](int task, int thread) {
-    int band = split.bands > 1 ? task / split.band_tasks : 0;
-    std::span tiles(tiling.tiles.data() + tiling.bands[band], tiling.tiles.data() + tiling.bands[band + 1] + 1);
-    bool goes_on = task >= pool.first_task(split.tasks(), thread) && task + 1 < pool.first_task(split.tasks(), thread + 1);
-    auto upcoming = goes_on ? std::span(matrix->starts).subspan(split.first_panel(task + 1))
-                            : std::span(next->starts).subspan(following.first_panel(pool.first_task(following.tasks(), thread)));
-    // The tiles of a pass share out the prefetching, so memory stays busy while they compute.
-    unsigned prefetches = split.kernels.leader_prefetches + (tiles.size() - 2) * split.kernels.follower_prefetches;
-    size_t ahead_step = (split.group_bytes + prefetches / 2) / prefetches;
-    int panel = split.first_panel(task), end = std::min(panel + split.task_columns * split.column_panels, matrix->panels());
-    prefetch(matrix->starts.data() + end + kLineBytes / sizeof(char*));
-    for (int later; panel < end; panel = later) {
-      later = panel + split.column_panels;
-      run_column(*this, split, tiles, panel, later < end ? std::span(matrix->starts).subspan(later) : upcoming, ahead_step, inputs, device.local[thread]);
+  Split following(next, plans[0].op.rows, pool.threads());
+  pool.run(tasks, [&](int task, int thread) {
+    std::span<const char* const> upcoming;
+    if (task >= pool.first_task(tasks, thread) && task + 1 < pool.first_task(tasks, thread + 1)) {
+      const Plan& later = plan_of<&Plan::first_task>(plans, task + 1);
+      upcoming = std::span(later.op.matrix->starts).subspan(later.split.first_panel(task + 1 - later.first_task));
+    } else {
+      upcoming = std::span(next.starts).subspan(following.first_panel(pool.first_task(following.tasks(), thread)));
     }
+    const Plan& plan = plan_of<&Plan::first_task>(plans, task);
+    run_task(plan, task - plan.first_task, upcoming, inputs, device.local[thread]);
   });
 }
 
 void copy_output(const Matrix& matrix, int output, float* to) {
   constexpr decltype(&copy_lane<Format::kInt8>) kCopiers[] = {
       copy_lane<Format::kFloat32>,    copy_lane<Format::kFloat16>, copy_lane<Format::kBfloat16>,
-      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>};
+      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>, copy_lane<Format::kFloat8>, copy_lane<Format::kTable>};
   kCopiers[int(matrix.format)](matrix, output / kPanel, output / kLanes % 2, output % kLanes, to);
 }
 

@@ -1,22 +1,27 @@
 // The operations that read a Matrix.
 #pragma once
 
+#include "batch.h"
 #include "matrix.h"
+#include "norm.h"
 
 namespace isoserve {
 
-// output = residual + matrix(norm(input)) + bias. A gated matrix gives silu(gate) * up.
-struct Linear {
+// output = residual + matrix(norm(input)) + bias. A gated matrix gives gate(first half) * second half.
+struct Product {
   const Matrix* matrix;
-  Tensor input, output, residual;
-  // The weights of an RMS norm, padded to whole groups, or none.
-  std::vector<float> norm;
-  float epsilon;
-  // The matrix that the step reads next. Its start is prefetched as this one ends.
-  const Matrix* next;
-
-  void run(Device& device, int rows) const;
+  int rows;
+  Tensor input, output, residual = {};
+  const Norm* norm = &kNoNorm;
+  // The rest are null, or have an entry for each row: the row of the input that it reads, its adapter or
+  // null, and what that adapter adds after the bias.
+  const int* picks = nullptr;
+  const Adapter* const* adapters = nullptr;
+  const float* const* additions = nullptr;
 };
+
+// Runs independent products as one job. The start of `next` is prefetched as the last one ends.
+void multiply(Device& device, std::span<const Product> products, const Matrix& next);
 
 // Copies the weights of one output, which makes a tied output head its own embedding table.
 void copy_output(const Matrix& matrix, int output, float* to);

@@ -1,24 +1,11 @@
 #include "matrix.h"
 
-#include <numeric>
+#include <unistd.h>
+
+#include "quantize.h"
 
 namespace isoserve {
 namespace {
-
-// The rows of one panel. Padding has no data.
-struct PanelRows {
-  Source rows[kPanel];
-  int inputs;
-};
-
-void widen(const char* from, Dtype dtype, int count, float* to, int stride) {
-  if (dtype == Dtype::kBfloat16)
-    for (int k = 0; k < count; ++k) to[k * stride] = std::bit_cast<float>(uint32_t(load<uint16_t>(from + 2 * k)) << 16);
-  else if (dtype == Dtype::kFloat16)
-    for (int k = 0; k < count; ++k) to[k * stride] = half_to_float(load<uint16_t>(from + 2 * k));
-  else
-    for (int k = 0; k < count; ++k) to[k * stride] = load<float>(from + 4 * k);
-}
 
 // Rewrites the rows that have another dtype into `spare`, which holds a panel of float32.
 void convert(PanelRows& panel, Dtype dtype, float* spare) {
@@ -32,16 +19,16 @@ void convert(PanelRows& panel, Dtype dtype, float* spare) {
       for (int i = 0; i < kLanes; ++i)
         store(out + 2 * (k + i), dtype == Dtype::kFloat16 ? float_to_half(values[i]) : uint16_t(rounded[i]));
     }
-    row = {out, 1, dtype};
+    row.data = out, row.dtype = dtype;
     spare += round_up(panel.inputs, kGroup);
   }
 }
 
-// out[k][lane] = element k of the lane's row, padded with zeros to whole groups.
+// out[k][lane] = element k of the lane's row, padded with zeros to whole groups and cache lines.
 template <class T>
-void transpose(const PanelRows& panel, int element_bytes, T* out) {
-  int bytes = panel.inputs * element_bytes, whole = bytes / sizeof(T);
-  int count = round_up(panel.inputs, kGroup) * element_bytes / sizeof(T);
+void transpose(const PanelRows& panel, int element_bits, T* out) {
+  int bytes = ceil_div(panel.inputs * element_bits, 8), whole = bytes / sizeof(T);
+  int count = round_up(panel.inputs, kGroup) * element_bits / 8 / sizeof(T);
   constexpr int kRun = kLineBytes / sizeof(T);
   for (int first = 0; first < count; first += kRun) {
     for (int lane = 0; lane < kPanel; ++lane) {
@@ -100,141 +87,125 @@ size_t compress(const char* plain, int blocks, char* out, char* spare) {
   return header.first_block + (at - spare);
 }
 
-// out[k][lane] as float32, for one group.
-void widen_group(const PanelRows& panel, int group, float (*out)[kPanel]) {
-  int first = group * kGroup, count = std::min(kGroup, panel.inputs - first);
-  memset(out, 0, kGroup * sizeof *out);
-  for (int lane = 0; lane < kPanel; ++lane) {
-    auto [data, _, dtype] = panel.rows[lane];
-    if (data) widen(data + first * size_of(dtype), dtype, count, &out[0][lane], kPanel);
-  }
+// Four nibbles of each lane, a byte apart.
+U spread(U nibbles) {
+  nibbles = (nibbles | nibbles << 8) & 0x00ff00ff;
+  return (nibbles | nibbles << 4) & 0x0f0f0f0f;
 }
 
-// Each lane is one output's group. Levels run from -Half to Half - 1.
-template <int Half>
-struct Quantizer {
-  F weights[kGroup];
-
-  F level(int k, F inverse) const {
-    return min(max(round_to_integer(weights[k] * inverse), splat(-Half)), splat(Half - 1));
-  }
-
-  static F invert(F scale) { return abs(scale) > 0x1p-100f ? 1 / scale : F{}; }
-
-  // Tries scales that put the largest weight near the lowest level, refits each by least squares, and
-  // keeps the one with the least squared error.
-  F best_scale() const {
-    F peak = {}, poison = {};
-    for (F weight : weights) peak = abs(weight) > abs(peak) ? weight : peak, poison += weight - weight;
-    F best = {}, least = splat(kInfinity);
-    for (int trial = -4; trial <= 4; ++trial) {
-      F inverse = invert(peak / -(Half + (Half > 8 ? trial * 0.5f - 1.5f : trial * 0.25f))), cross = {}, square = {};
-      for (int k = 0; k < kGroup; ++k) {
-        F q = level(k, inverse);
-        cross = fma(q, weights[k], cross), square = fma(q, q, square);
-      }
-      F scale = round_to_bfloat16(cross / max(square, splat(1))), error = {};
-      inverse = invert(scale);
-      for (int k = 0; k < kGroup; ++k) {
-        F miss = fma(level(k, inverse), -scale, weights[k]);
-        error = fma(miss, miss, error);
-      }
-      best = error < least ? scale : best, least = min(error, least);
+// Lays out rows of codes. `words` has room for them.
+void pack_codes(const PanelRows& panel, const Coding& coding, char* out, U* words) {
+  Format format = coding.format;
+  transpose(panel, has_nibbles(format) ? 4 : 8, reinterpret_cast<uint32_t*>(words));
+  U not_numbers = {};
+  for (int group = 0; group < ceil_div(panel.inputs, kGroup); ++group) {
+    for (int lane = 0; group % coding.span == 0 && lane < kPanel; ++lane, out += 4) {
+      const Source& row = panel.rows[lane];
+      float scale = row.data ? row.scales[group / coding.span] * (format == Format::kFloat8 ? kFloat8Gain : 1) : 0;
+      store(out, (std::bit_cast<uint32_t>(scale) & ~coding.zero_bits) | (row.zeros ? row.zeros[group / coding.span] & kZeroBits : 0));
     }
-    // A weight that isn't finite must still show in the logits.
-    return round_to_bfloat16(best + poison);
-  }
-};
-
-template <Format format>
-size_t quantize(const PanelRows& panel, char* out) {
-  constexpr bool kBytes = format == Format::kInt8;
-  int groups = ceil_div(panel.inputs, kGroup);
-  for (int group = 0; group < groups; ++group, out += group_bytes(format)) {
-    float wide[kGroup][kPanel];
-    widen_group(panel, group, wide);
-    U scales = {}, quads[kGroup / 4][2] = {};
-    for (int side = 0; side < 2; ++side) {
-      Quantizer<kBytes ? 128 : 8> quantizer;
-      for (int k = 0; k < kGroup; ++k) quantizer.weights[k] = load<F>(&wide[k][side * kLanes]);
-      F scale = quantizer.best_scale(), inverse = quantizer.invert(scale);
-      scales |= U(scale) >> (side ? 0 : 16);
-      for (int k = 0; k < kGroup; ++k) {
-        I level = truncate(quantizer.level(k, inverse)) + (kBytes ? kInt8Offset : kInt4Offset);
-        quads[k / 4][side] |= (U(level) & 255) << k % 4 * 8;
+    for (char* end = out + group_bytes(format); out != end; out += 2 * kVectorBytes, words += 2) {
+      U left = words[0], right = words[1];
+      if (has_nibbles(format)) {
+        store(out, spread(left & 0xffff) | spread(right & 0xffff) << 4);
+        store(out + kVectorBytes, spread(left >> 16) | spread(right >> 16) << 4);
+      } else if (format == Format::kInt8) {
+        store(out, left ^ kInt8Offset * 0x01010101u), store(out + kVectorBytes, right ^ kInt8Offset * 0x01010101u);
+      } else {
+        not_numbers |= ((left & 0x7f7f7f7f) + 0x01010101) | ((right & 0x7f7f7f7f) + 0x01010101);
+        UNROLL for (int k = 0; k < 4; ++k)
+          store_bytes(out + k * kPanel, I(left >> 8 * k)), store_bytes(out + k * kPanel + kLanes, I(right >> 8 * k));
       }
     }
-    store(out, scales);
-    if (kBytes) memcpy(out + kVectorBytes, quads, sizeof quads);
-    else
-      for (int i = 0; i < kGroup / 4; ++i) store(out + (1 + i) * kVectorBytes, quads[i][0] | quads[i][1] << 4);
   }
-  return size_t(groups) * group_bytes(format);
+  require(!fold(not_numbers & 0x80808080, [](U a, U b) { return a | b; }), "a weight is not a number");
 }
 
-// Returns the panel's size. `out` holds `room` bytes.
-size_t pack_panel(PanelRows& panel, Format format, char* out, size_t room, Scratch& scratch) {
+// Returns the panel's size. `out` holds `room` bytes, which only a compressed panel may leave unfilled.
+size_t pack_panel(PanelRows& panel, const Coding& coding, bool coded, char* out, size_t room, Scratch& scratch) {
+  Format format = coding.format;
   int groups = ceil_div(panel.inputs, kGroup);
-  char* plain = scratch.get(2 * room + size_t(groups) * group_bytes(Format::kFloat32));
-  if (!is_integer(format)) {
-    Dtype dtype = is_bfloat16(format) ? Dtype::kBfloat16 : format == Format::kFloat16 ? Dtype::kFloat16 : Dtype::kFloat32;
-    convert(panel, dtype, reinterpret_cast<float*>(plain + 2 * room));
+  size_t slack = kPanel * kLineBytes;
+  char* plain = scratch.get(2 * room + slack + size_t(groups) * group_bytes(Format::kFloat32));
+  auto* spare = reinterpret_cast<float*>(plain + 2 * room + slack);
+  if (coding.span) {
+    if (!coded) quantize_floats(panel, coding, spare);
+    pack_codes(panel, coding, out, reinterpret_cast<U*>(plain));
+  } else if (is_integer(format)) {
+    quantize_integers(panel, format, out);
+  } else if (is_bfloat16(format)) {
+    convert(panel, Dtype::kBfloat16, spare);
+    transpose(panel, 16, reinterpret_cast<uint32_t*>(format == Format::kCompressed ? plain : out));
+    if (format == Format::kCompressed) return compress(plain, groups * kGroup / kBlock, out, plain + room);
+  } else if (format == Format::kFloat16) {
+    convert(panel, Dtype::kFloat16, spare);
+    transpose(panel, 16, reinterpret_cast<uint16_t*>(out));
+  } else {
+    convert(panel, Dtype::kFloat32, spare);
+    transpose(panel, 32, reinterpret_cast<uint32_t*>(out));
   }
-  switch (format) {
-    case Format::kFloat32: transpose(panel, 4, reinterpret_cast<uint32_t*>(out)); break;
-    case Format::kFloat16: transpose(panel, 2, reinterpret_cast<uint16_t*>(out)); break;
-    case Format::kBfloat16: transpose(panel, 2, reinterpret_cast<uint32_t*>(out)); break;
-    case Format::kCompressed:
-      transpose(panel, 2, reinterpret_cast<uint32_t*>(plain));
-      return compress(plain, groups * kGroup / kBlock, out, plain + room);
-    case Format::kInt8: return quantize<Format::kInt8>(panel, out);
-    case Format::kInt4: return quantize<Format::kInt4>(panel, out);
-  }
-  return size_t(groups) * group_bytes(format);
+  return room;
+}
+
+// One of the stacked rows.
+Source row_of(const Matrix& matrix, const Source* source, int row) {
+  for (; row >= source->rows; ++source) row -= source->rows;
+  Source one = *source;
+  size_t first_span = size_t(row) * matrix.spans(matrix.groups());
+  one.data += row * matrix.row_bytes(one, matrix.inputs);
+  if (one.scales) one.scales += first_span;
+  if (one.zeros) one.zeros += first_span;
+  return one;
+}
+
+// Keeps a large tensor, such as an embedding, from being resident twice over.
+constexpr size_t kResidentBytes = 64 << 20;
+
+void drop_pages(const char* from, size_t bytes) {
+  uintptr_t page = sysconf(_SC_PAGESIZE), start = round_up(reinterpret_cast<uintptr_t>(from), page);
+  madvise(reinterpret_cast<void*>(start), (bytes / page - 1) * page, MADV_DONTNEED);
 }
 
 }  // namespace
 
-Matrix::Matrix(Device& device, std::span<const Source> sources, int inputs, Format format, bool gated)
-    : format(format), gated(gated), inputs(inputs), outputs(0) {
+Matrix::Matrix(Device& device, Arena& arena, std::span<const Source> sources, int inputs, const Coding& coding, Gate gate)
+    : Coding(coding), gate(gate), inputs(inputs), outputs(0) {
   for (const Source& source : sources) outputs += source.rows;
-  if (gated) outputs /= 2;
-  int count = round_up(outputs, kGroup) / (gated ? kLanes : kPanel);
-  size_t room = size_t(groups()) * group_bytes(format);
+  if (gated()) outputs /= 2;
+  int count = round_up(outputs, kGroup) / (gated() ? kLanes : kPanel);
+  size_t room = size_t(groups()) * group_bytes(format) + spans(groups()) * scale_bytes();
   if (format == Format::kCompressed)
     room = round_up(size_t(groups()) * (group_bytes(Format::kBfloat16) + kGroup) + 64, kLineBytes);
 
-  char* end = device.weights.open(count * room);
+  char* end = arena.open(count * room);
   starts.push_back(end);
   // A panel's size is known only once it is packed, so a batch is packed aside and then closed up.
   int batch = std::max(4 * device.pool.threads(), int((1 << 20) / room));
   char* aside = device.shared.get(batch * room);
   std::vector<size_t> sizes(batch);
+  size_t dropped = 0;
   for (int first = 0; first < count; first += batch) {
     int panels = std::min(batch, count - first);
     device.pool.run(panels, [&](int task, int thread) {
       PanelRows panel = {.rows = {}, .inputs = inputs};
-      for (int lane = 0; lane < kPanel; ++lane) {
-        int row = source_row(first + task, lane);
-        if (row < 0) continue;
-        const Source* source = sources.data();
-        for (; row >= source->rows; ++source) row -= source->rows;
-        panel.rows[lane] = {source->data + size_t(row) * inputs * size_of(source->dtype), 1, source->dtype};
-      }
-      sizes[task] = pack_panel(panel, format, aside + task * room, room, device.local[thread]);
+      for (int lane = 0; lane < kPanel; ++lane)
+        if (int row = source_row(first + task, lane); row >= 0) panel.rows[lane] = row_of(*this, sources.data(), row);
+      sizes[task] = pack_panel(panel, coding, sources[0].scales, aside + task * room, room, device.local[thread]);
     });
     for (int i = 0; i < panels; ++i) starts.push_back(end += sizes[i]);
     device.pool.run(panels, [&](int task, int) {
       memcpy(const_cast<char*>(starts[first + task]), aside + task * room, sizes[task]);
     });
+    size_t read = std::min((first + panels) * (gated() ? kLanes : kPanel), sources[0].rows) * row_bytes(sources[0], inputs);
+    if (sources[0].mapped && read - dropped > kResidentBytes) drop_pages(sources[0].data, dropped = read);
   }
-  device.weights.keep(bytes());
+  arena.keep(bytes());
 }
 
 int Matrix::source_row(int panel, int lane) const {
-  int output = gated ? panel * kLanes + lane % kLanes : panel * kPanel + lane;
+  int output = gated() ? panel * kLanes + lane % kLanes : panel * kPanel + lane;
   if (output >= outputs) return -1;
-  return gated && lane >= kLanes ? outputs + output : output;
+  return gated() && lane >= kLanes ? outputs + output : output;
 }
 
 void Matrix::set_bias(std::span<const float> stacked) {

@@ -8,6 +8,11 @@
 //                      that has no code stays as it is. The panel starts with a CompressedHeader.
 //   int8, int4         for each group, a vector of pairs of bfloat16 scales, then for each four inputs two
 //                      vectors of bytes, or one of nibbles with the first vector's in the low half.
+//   float8             for each input, a byte for each lane.
+//   table              nibbles as in int4, which index the matrix's table.
+//
+// The last two, and integers that came quantized, have a span of one or more groups to a scale. Each span
+// starts with two vectors of float32 scales, which may hold a zero point in their low bits.
 #pragma once
 
 #include <span>
@@ -17,18 +22,23 @@
 
 namespace isoserve {
 
-enum class Format { kFloat32, kFloat16, kBfloat16, kCompressed, kInt8, kInt4 };
+enum class Format { kFloat32, kFloat16, kBfloat16, kCompressed, kInt8, kInt4, kFloat8, kTable };
+enum class Gate { kNone, kSilu, kGelu };
 
 constexpr bool is_bfloat16(Format format) { return format == Format::kBfloat16 || format == Format::kCompressed; }
 constexpr bool is_integer(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
+constexpr bool is_scaled_float(Format format) { return format == Format::kFloat8 || format == Format::kTable; }
+constexpr bool has_nibbles(Format format) { return format == Format::kInt4 || format == Format::kTable; }
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kBlock = 4;
 constexpr int kInt4Offset = 8;
+// A 16-bit scale leaves these bits of a float32 free.
+constexpr uint32_t kZeroBits = 31;
 
-// The bytes in one panel for kGroup inputs, with every block compressed.
+// The bytes in one panel for kGroup inputs, with every block compressed and without scales.
 constexpr int group_bytes(Format format) {
-  constexpr int kVectors[] = {64, 32, 32, 24, 17, 9};
+  constexpr int kVectors[] = {64, 32, 32, 24, 16, 8, 16, 8};
   return kVectors[int(format)] * kVectorBytes;
 }
 
@@ -38,25 +48,47 @@ struct CompressedHeader {
   // The offsets of the plain blocks follow, in order, and then a zero. All count from the panel's start.
 };
 
-// Rows of a checkpoint's tensor, one for each output.
+// Rows of a checkpoint's tensor, one for each output. With scales they are codes, and not of `dtype`.
 struct Source {
   const char* data;
   int rows;
   Dtype dtype;
+  // Both are [row][span].
+  const float* scales;
+  const uint8_t* zeros;
+  // Whether they are a file's pages, which can be dropped once they are packed.
+  bool mapped;
 };
 
-struct Matrix {
-  // Stacks the sources. A gated matrix has two, and a panel holds one vector of each.
-  Matrix(Device& device, std::span<const Source> sources, int inputs, Format format, bool gated);
-
+struct Coding {
   Format format;
-  bool gated;
+  // The groups that share a float32 scale, or 0.
+  int span;
+  uint32_t zero_bits;
+  Table table;
+
+  int scale_bytes() const { return span ? 2 * kVectorBytes : is_integer(format) ? kVectorBytes : 0; }
+  int span_bytes() const { return std::max(span, 1) * group_bytes(format); }
+  int spans(int groups) const { return ceil_div(groups, std::max(span, 1)); }
+  size_t row_bytes(const Source& source, int inputs) const {
+    return !source.scales ? inputs * size_of(source.dtype) : has_nibbles(format) ? ceil_div(inputs, 2) : inputs;
+  }
+};
+
+struct Matrix : Coding {
+  // Stacks the sources. A gated matrix has two, and a panel holds one vector of each.
+  Matrix(Device& device, Arena& arena, std::span<const Source> sources, int inputs, const Coding& coding, Gate gate);
+
+  Gate gate;
   int inputs, outputs;
   // Each panel's start, then the end of the last.
   std::vector<const char*> starts;
   // Empty, or one for each lane of each panel.
   std::vector<float> bias;
+  // Empty, or the input that each column multiplies.
+  std::vector<int> order;
 
+  bool gated() const { return gate != Gate::kNone; }
   int panels() const { return int(starts.size()) - 1; }
   int groups() const { return ceil_div(inputs, kGroup); }
   size_t bytes() const { return starts.back() - starts.front(); }

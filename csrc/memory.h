@@ -38,6 +38,9 @@ class Mapping {
 // Lays weights end to end, so that small matrices share huge pages.
 class Arena {
  public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+
   // Room for up to `bytes`. Only what `keep` names is used up.
   char* open(size_t bytes) {
     if (bytes > left_) {

@@ -18,35 +18,96 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Floats = std::optional<Array<float, 1>>;
 
-std::vector<float> to_vector(const Floats& array) {
-  return array ? std::vector(array->data(), array->data() + array->size()) : std::vector<float>();
+template <class T>
+std::vector<T> to_vector(const std::optional<Array<T, 1>>& array) {
+  return array ? std::vector(array->data(), array->data() + array->size()) : std::vector<T>();
 }
 
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
-}
+// Rows as bytes, their dtype, whether they are mapped from a file, and for codes their scales and zeros.
+using Part =
+    std::tuple<Array<uint8_t, 2>, Dtype, bool, std::optional<Array<float, 2>>, std::optional<Array<uint8_t, 2>>>;
 
-void make_matrix(Matrix* self, Device& device, const std::vector<std::pair<Array<uint8_t, 2>, Dtype>>& parts,
-                 int inputs, Format format, bool gated, const Floats& bias) {
+void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<Part>& parts, int inputs, Format format,
+                 int span, const Floats& table, const std::optional<Array<int, 1>>& order, Gate gate,
+                 const Floats& bias) {
+  require(!parts.empty() && inputs > 0 && span >= 0, "the matrix is empty");
+  bool coded = std::get<3>(parts[0]).has_value(), zeroed = std::get<4>(parts[0]).has_value();
+  require(is_scaled_float(format) ? span > 0 : (span > 0) == coded && (!coded || is_integer(format)),
+          "the format doesn't fit the span");
+  require((format == Format::kTable) == (table && table->size() == 16) &&
+              (format == Format::kTable || zeroed == (coded && format == Format::kInt4)),
+          "the format doesn't fit the table or the zeros");
+  Coding coding = {format, span, zeroed ? kZeroBits : 0,
+                   format == Format::kTable ? load<Table>(table->data()) : Table{}};
   std::vector<Source> sources;
-  size_t rows = 0;
-  for (auto& [bytes, dtype] : parts) {
-    require(bytes.shape(1) == size_t(inputs) * size_of(dtype), "a part has the wrong width");
-    sources.push_back({reinterpret_cast<const char*>(bytes.data()), int(bytes.shape(0)), dtype});
+  size_t rows = 0, spans = coding.spans(ceil_div(inputs, kGroup));
+  for (auto& [bytes, dtype, mapped, scales, zeros] : parts) {
+    sources.push_back({reinterpret_cast<const char*>(bytes.data()), int(bytes.shape(0)), dtype,
+                       scales ? scales->data() : nullptr, zeros ? zeros->data() : nullptr, mapped});
+    auto fits = [&](auto& array, bool needed) {
+      return array ? needed && array->shape(0) == bytes.shape(0) && array->shape(1) == spans : !needed;
+    };
+    require(dtype != Dtype::kFloat8 && bytes.shape(1) == coding.row_bytes(sources.back(), inputs) &&
+                fits(scales, coded) && fits(zeros, zeroed),
+            "a part has the wrong shape");
     rows += bytes.shape(0);
   }
-  require(rows && inputs && (!bias || bias->size() == rows), "the matrix is empty, or its bias doesn't fit");
-  require(!gated || (sources.size() == 2 && sources[0].rows == sources[1].rows), "a gated matrix has two equal parts");
+  require(rows && (!bias || bias->size() == rows), "the matrix is empty, or its bias doesn't fit");
+  require(gate == Gate::kNone || (sources.size() == 2 && sources[0].rows == sources[1].rows),
+          "a gated matrix has two equal parts");
+  std::vector<int> columns = to_vector(order);
+  require(!order || (int(columns.size()) == inputs &&
+                     std::ranges::all_of(columns, [&](int k) { return k >= 0 && k < inputs; })),
+          "the order doesn't fit");
   nb::gil_scoped_release unlocked;
   FloatMode mode;
-  new (self) Matrix(device, sources, inputs, format, gated);
+  new (self) Matrix(device, arena, sources, inputs, coding, gate);
   if (bias) self->set_bias({bias->data(), rows});
+  self->order = std::move(columns);
+}
+
+// From Python's Norm, or None.
+Norm to_norm(nb::handle norm) {
+  return norm.is_none() ? Norm()
+                        : Norm(to_vector<float>(nb::cast<Array<float, 1>>(norm.attr("weight"))),
+                               nb::cast<float>(norm.attr("epsilon")));
+}
+
+template <class T>
+void take(nb::handle object, const char* name, T& field) {
+  field = nb::cast<T>(object.attr(name));
+}
+
+void add_experts(Program& self, std::vector<const Matrix*> gate_ups, std::vector<const Matrix*> downs, nb::handle rule,
+                 Tensor input, Tensor logits, Tensor output, Tensor residual, nb::handle norm, bool wanted) {
+  Routing r = {};
+  take(rule, "top", r.top), take(rule, "sigmoid", r.sigmoid), take(rule, "normalize", r.normalize),
+      take(rule, "scale", r.scale);
+  take(rule, "groups", r.groups), take(rule, "top_groups", r.top_groups), take(rule, "group_top", r.group_top);
+  r.bias = to_vector(nb::cast<Floats>(rule.attr("bias")));
+  self.experts({gate_ups, downs, r, input, logits, output, residual, to_norm(norm)}, wanted);
+}
+
+void add_attention(Program& self, const Cache& cache, nb::handle spec, int count, Tensor queries, Tensor keys,
+                   Tensor values, Tensor absorbed, Tensor angles, Tensor output, bool wanted) {
+  Attention op = {&cache,
+                  0,
+                  {count, queries, keys, values, absorbed, angles, to_norm(spec.attr("query_norm")),
+                   to_norm(spec.attr("key_norm")), false},
+                  0,
+                  1,
+                  1,
+                  output};
+  take(spec, "layer", op.layer), take(spec, "scale", op.scale), take(spec, "interleaved", op.heads.interleaved);
+  if (cache.dtype == Dtype::kFloat8)
+    take(spec, "key_scale", op.key_scale), take(spec, cache.latent ? "key_scale" : "value_scale", op.value_scale);
+  self.attention(std::move(op), nb::cast<int>(spec.attr("window")), wanted);
 }
 
 void bind_slot(Slots& slots, size_t slot, nb::handle sampling, int prompt_length, bool processed, bool report_logits) {
   Sampler s = {};
   s.prompt_length = prompt_length, s.processed = processed, s.report_logits = report_logits;
-  auto read = [&]<class T>(T& field, const char* name) { field = nb::cast<T>(sampling.attr(name)); };
+  auto read = [&](auto& field, const char* name) { take(sampling, name, field); };
   read(s.min_tokens, "min_tokens"), read(s.top_k, "top_k"), read(s.seed, "seed");
   read(s.temperature, "temperature"), read(s.top_p, "top_p"), read(s.min_p, "min_p");
   read(s.repetition_penalty, "repetition_penalty");
@@ -60,9 +121,11 @@ void bind_slot(Slots& slots, size_t slot, nb::handle sampling, int prompt_length
 }
 
 // Returns the tokens, and by index the (ids, values, ranks) of the rows that asked for logprobs.
-nb::tuple run(Program& program, const Slots& slots, const std::vector<std::tuple<int, int, int, int>>& tuples) {
+nb::tuple run(Program& program, const Slots& slots, const std::vector<std::tuple<int, int, int, int>>& tuples,
+              const std::vector<const Adapter*>& adapters) {
   std::vector<Span> spans;
-  for (auto [slot, start, count, wanted] : tuples) spans.push_back({slot, start, count, wanted});
+  for (auto [slot, start, count, wanted] : tuples)
+    spans.push_back({slot, start, count, wanted, adapters.empty() ? nullptr : adapters.at(spans.size())});
   const std::vector<Choice>* choices;
   {
     nb::gil_scoped_release unlocked;
@@ -88,28 +151,47 @@ NB_MODULE(ISOSERVE_MODULE, m) {
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::kFloat32)
       .value("float16", Dtype::kFloat16)
-      .value("bfloat16", Dtype::kBfloat16);
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("fp8", Dtype::kFloat8);
+  nb::enum_<Gate>(m, "Gate").value("none", Gate::kNone).value("silu", Gate::kSilu).value("gelu", Gate::kGelu);
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
       .value("bfloat16", Format::kBfloat16)
       .value("compressed", Format::kCompressed)
       .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+      .value("int4", Format::kInt4)
+      .value("float8", Format::kFloat8)
+      .value("table", Format::kTable);
 
   nb::class_<Device>(m, "Device").def(nb::init<int>());
-  nb::class_<Tensor>(m, "Tensor").def_ro("width", &Tensor::width);
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Tensor>(m, "Tensor").def(nb::init<>()).def("columns", [](const Tensor& self, int first, int count) {
+    require(first >= 0 && count >= 0 && count <= self.width - first, "the columns are out of range");
+    return self.columns(first, count);
+  });
 
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", make_matrix, "device"_a, "parts"_a, "inputs"_a, "format"_a, "gated"_a, "bias"_a.none(),
-           nb::keep_alive<1, 2>())
+      .def("__init__", make_matrix, "device"_a, "arena"_a, "parts"_a, "inputs"_a, "format"_a, "span"_a,
+           "table"_a.none(), "order"_a.none(), "gate"_a, "bias"_a.none(), nb::keep_alive<1, 3>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs)
       .def_prop_ro("bytes", &Matrix::bytes);
 
-  nb::class_<Cache>(m, "Cache")
+  // The caller keeps the factors alive.
+  nb::class_<Adapter>(m, "Adapter")
+      .def(nb::init<>())
+      .def("add", [](Adapter& self, const Matrix& to, const Matrix& a, const Matrix& b) {
+        require(a.inputs == to.inputs && a.outputs == b.inputs && b.outputs == to.outputs * (1 + to.gated()),
+                "the factors don't fit the matrix");
+        self.factors[&to] = {&a, &b};
+      });
+
+  nb::class_<CacheShape>(m, "CacheShape")
       .def(nb::init<int, int, int, Dtype, int>())
-      .def_static("page_bytes", &Cache::page_bytes)
+      .def("page_bytes", &CacheShape::page_bytes);
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<const CacheShape&, int>())
       .def("fill", [](Cache& cache, int page, uint8_t byte) {
         require(page >= 0 && page < cache.pages, "the page is out of range");
         cache.fill(page, byte);
@@ -129,30 +211,22 @@ NB_MODULE(ISOSERVE_MODULE, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
       .def("tensor", &Program::tensor)
-      .def("embed", &Program::embed, nb::keep_alive<1, 2>())
+      // The caller keeps matrices and caches alive.
+      .def("embed", &Program::embed)
       .def("angles", &Program::angles)
       .def(
           "linear",
-          [](Program& self, const Matrix& matrix, Tensor input, Tensor output, std::optional<Tensor> residual,
-             const Floats& norm, float epsilon, bool wanted) {
-            self.linear({&matrix, input, output, residual.value_or(Tensor()), to_vector(norm), epsilon, nullptr},
-                        wanted);
-          },
-          "matrix"_a, "input"_a, "output"_a, "residual"_a.none(), "norm"_a.none(), "epsilon"_a, "wanted"_a,
-          nb::keep_alive<1, 2>())
-      .def(
-          "attention",
-          [](Program& self, const Cache& cache, int layer, int heads, float scale, Tensor qkv, Tensor angles,
-             Tensor output,
-             bool wanted) { self.attention({&cache, layer, heads, scale, qkv, angles, output}, wanted); },
-          nb::keep_alive<1, 2>())
+          [](Program& self, const Matrix& matrix, Tensor input, Tensor output, Tensor residual, nb::handle norm,
+             bool wanted) { self.linear(matrix, input, output, residual, to_norm(norm), wanted); },
+          "matrix"_a, "input"_a, "output"_a, "residual"_a, "norm"_a.none(), "wanted"_a)
+      .def("per_head", &Program::per_head)
+      .def("add_normed", [](Program& self, Tensor input, Tensor output, Tensor residual, nb::handle norm,
+                            bool wanted) { self.add_normed(input, output, residual, to_norm(norm), wanted); })
+      .def("experts", add_experts)
+      .def("attention", add_attention)
       .def("select_wanted", &Program::select_wanted)
-      .def(
-          "sample",
-          [](Program& self, const Matrix& matrix, Tensor input, const Floats& norm, float epsilon) {
-            self.sample({&matrix, input, {}, {}, to_vector(norm), epsilon, nullptr});
-          },
-          nb::keep_alive<1, 2>())
+      .def("sample", [](Program& self, const Matrix& head, Tensor input,
+                        nb::handle norm) { self.sample(head, input, to_norm(norm)); })
       .def("run", run);
 
   // What this processor can run, best first. Only the portable module is safe to ask.

@@ -1,64 +1,119 @@
 #include "program.h"
 
-#include <stdexcept>
-
 namespace isoserve {
 namespace {
 
 // Enough rows to be bound by arithmetic, and only 33 MB for a vocabulary of 128,000.
 constexpr int kLogitRows = 64;
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
+void check(const Matrix& matrix, Tensor input, Tensor output, const Norm& norm) {
+  require(input.width == matrix.inputs && output.width == matrix.outputs && (!norm.width || norm.width == input.width),
+          "the matrix doesn't fit its tensors");
 }
 
 }  // namespace
 
 Tensor Program::tensor(int width) {
-  return {buffers_.emplace_back(max_rows_ * Tensor::stride(width) * sizeof(float)).data<float>(), width};
+  // A view that starts within a group may be read past its row.
+  return {buffers_.emplace_back((max_rows_ * Tensor::stride_for(width) + kGroup) * sizeof(float)).data<float>(), width};
 }
 
-void Program::embed(const Matrix& table, Tensor output) {
-  require(!table.gated && table.inputs == output.width, "the table doesn't fit its output");
+void Program::embed(const Matrix& table, float scale, Tensor output) {
+  require(!table.gated() && table.order.empty() && table.inputs == output.width, "the table doesn't fit its output");
   vocabulary_ = table.outputs;
   operations_.push_back([=, this, &table] {
     device_.pool.run(int(batch_.rows.size()), [&](int r, int) {
-      copy_output(table, batch_.rows[r].tokens[batch_.rows[r].position], output.row(r));
+      float* out = output.row(r);
+      copy_output(table, batch_.rows[r].tokens[batch_.rows[r].position], out);
+      for (int k = 0; scale != 1 && k < output.width; ++k) out[k] *= scale;
     });
   });
 }
 
-void Program::angles(std::vector<float> frequencies, Tensor output) {
+void Program::angles(std::vector<float> frequencies, float scale, Tensor output) {
   require(output.width == 2 * int(frequencies.size()), "the frequencies don't fit their output");
-  operations_.push_back([=, this] { rotary_angles(device_, batch_, frequencies, output); });
+  operations_.push_back([=, this] { rotary_angles(device_, batch_, frequencies, scale, output); });
 }
 
-Linear& Program::add_linear(Linear op) {
-  require(op.input.width == op.matrix->inputs && op.output.width == op.matrix->outputs &&
-              (!op.residual.data || op.residual.width == op.output.width) &&
-              (op.norm.empty() || int(op.norm.size()) == op.input.width),
-          "the matrix doesn't fit its tensors");
-  op.norm.resize(round_up(op.norm.size(), kGroup));
-  if (!linears_.empty()) linears_.back().next = op.matrix;
-  op.next = linears_.empty() ? op.matrix : linears_.front().matrix;
-  return linears_.emplace_back(std::move(op));
+const Matrix*& Program::follow(const Matrix& matrix) {
+  (upcoming_.empty() ? first_ : upcoming_.back()) = &matrix;
+  return upcoming_.emplace_back(first_);
 }
 
-void Program::linear(Linear op, bool wanted) {
-  operations_.push_back([this, wanted, &op = add_linear(std::move(op))] {
-    op.run(device_, int(wanted ? batch_.wanted.size() : batch_.rows.size()));
+void Program::linear(const Matrix& matrix, Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted) {
+  check(matrix, input, output, norm);
+  require(!residual.data || residual.width == output.width, "the residual doesn't fit");
+  operations_.push_back([=, this, &matrix, &next = follow(matrix)] {
+    Product op = {&matrix, batch_.count(wanted), input, output, residual, &norm, nullptr, batch_.adapters_of(wanted)};
+    multiply_adapted(device_, {&op, 1}, *next);
   });
 }
 
-void Program::attention(Attention op, bool wanted) {
+void Program::per_head(std::vector<const Matrix*> matrices, Tensor input, Tensor output, bool wanted) {
+  int count = int(matrices.size());
+  std::vector<Product> products;
+  for (const Matrix* matrix : matrices) {
+    require(matrix->inputs * count <= input.width && matrix->outputs * count == output.width,
+            "the heads don't fit their tensors");
+    int head = int(products.size());
+    products.push_back({matrix, 0, input.columns(head * (input.width / count), matrix->inputs),
+                        output.columns(head * matrix->outputs, matrix->outputs)});
+  }
+  operations_.push_back([=, this, &next = follow(*matrices.at(0))]() mutable {
+    for (Product& op : products)
+      op.rows = batch_.count(wanted), op.adapters = batch_.adapters_of(wanted), op.additions = nullptr;
+    multiply_adapted(device_, products, *next);
+  });
+}
+
+void Program::add_normed(Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted) {
+  require(input.width == norm.width && output.width == norm.width && residual.width == norm.width,
+          "the tensors differ in width");
+  operations_.push_back([=, this] {
+    device_.pool.run(batch_.count(wanted), [&](int r, int) {
+      float* out = output.row(r);
+      norm.apply(input.row(r), norm.width, out);
+      for (int k = 0; k < norm.width; k += kLanes) store(out + k, load<F>(out + k) + load<F>(residual.row(r) + k));
+    });
+  });
+}
+
+void Program::experts(Experts op, bool wanted) {
+  const Routing& routing = op.routing;
+  int count = op.logits.width;
+  require(int(op.gate_ups.size()) == count && int(op.downs.size()) == count &&
+              (routing.bias.empty() || int(routing.bias.size()) == count) && op.residual.width == op.output.width,
+          "the experts don't fit their tensors");
+  require(routing.groups > 0 && count % routing.groups == 0 && routing.top_groups <= routing.groups &&
+              routing.top > 0 && routing.top <= count / routing.groups * routing.top_groups &&
+              routing.group_top <= count / routing.groups,
+          "the routing doesn't fit the experts");
+  Tensor hidden = {nullptr, op.downs[0]->inputs};
+  for (int e = 0; e < count; ++e)
+    check(*op.gate_ups[e], op.input, hidden, op.norm), check(*op.downs[e], hidden, op.output, kNoNorm);
+  // Nobody knows yet which experts come next, so they share the place of the router before them.
+  require(!upcoming_.empty(), "the experts have no router");
+  operations_.push_back([=, this, &next = upcoming_.back()] {
+    op.run(device_, batch_.count(wanted), batch_.adapters_of(wanted), *next);
+  });
+}
+
+void Program::attention(Attention op, int window, bool wanted) {
   const Cache& cache = *op.cache;
-  require(op.layer >= 0 && op.layer < cache.layers && op.query_heads % cache.heads == 0 &&
-              op.qkv.width == (op.query_heads + 2 * cache.heads) * cache.head_size &&
-              op.angles.width == cache.head_size && op.output.width == op.query_heads * cache.head_size,
+  const Heads& heads = op.heads;
+  int size = cache.head_size, plain = cache.latent;
+  bool fits = plain ? cache.heads == 1 && heads.absorbed.width == heads.count * plain &&
+                          heads.queries.width >= heads.count * (size - plain) && heads.key_norm.width == plain
+                    : !heads.absorbed.data && heads.queries.width == heads.count * size &&
+                          heads.values.width == cache.heads * size && heads.key_norm.width == heads.query_norm.width &&
+                          (!heads.key_norm.width || heads.key_norm.width == size);
+  require(fits && op.layer >= 0 && op.layer < cache.layers && window >= 0 && heads.count > 0 &&
+              heads.count % cache.heads == 0 && heads.keys.width == cache.heads * size &&
+              heads.angles.width == size - plain && op.output.width == heads.count * cache.value_size(),
           "the cache doesn't fit its tensors");
   pages_ = std::min(pages_, cache.pages);
   operations_.push_back(
-      [this, op, &plan = plans_[{wanted, op.query_heads, cache.heads}]] { op.run(device_, batch_, plan); });
+      [this, op, &plan = plans_[{wanted, heads.count, cache.heads, window}]] { op.run(device_, batch_, plan); });
 }
 
 void Program::select_wanted(Tensor input, Tensor output) {
@@ -69,22 +124,21 @@ void Program::select_wanted(Tensor input, Tensor output) {
   });
 }
 
-void Program::sample(Linear head) {
-  int vocabulary = head.matrix->outputs;
-  head.output = {buffers_.emplace_back(kLogitRows * Tensor::stride(vocabulary) * sizeof(float)).data<float>(),
-                 vocabulary};
-  Tensor input = head.input;
-  operations_.push_back([=, this, &head = add_linear(std::move(head))] {
+void Program::sample(const Matrix& head, Tensor input, Norm norm) {
+  int vocabulary = head.outputs;
+  Tensor logits = {buffers_.emplace_back(kLogitRows * Tensor::stride_for(vocabulary) * sizeof(float)).data<float>(),
+                   vocabulary};
+  check(head, input, logits, norm);
+  operations_.push_back([=, this, &head, &next = follow(head)] {
     int rows = int(batch_.wanted.size()), slices = ceil_div(rows, kLogitRows);
     choices_.resize(rows);
     for (int slice = 0; slice < slices; ++slice) {
       int first = part_start(rows, slice, slices), count = part_start(rows, slice + 1, slices) - first;
-      head.input.data = input.row(first);
-      head.run(device_, count);
+      Product op = {&head, count, input.from_row(first), logits, {}, &norm, nullptr, batch_.adapters_of(true, first)};
+      multiply_adapted(device_, {&op, 1}, *next);
       device_.pool.run(count, [&](int r, int thread) {
         const Row& row = batch_.rows[batch_.wanted[first + r]];
-        choices_[first + r] =
-            slots_->samplers[row.slot]->choose(head.output.row(r), vocabulary, row, device_.local[thread]);
+        choices_[first + r] = slots_->samplers[row.slot]->choose(logits.row(r), vocabulary, row, device_.local[thread]);
       });
     }
   });
@@ -92,7 +146,9 @@ void Program::sample(Linear head) {
 
 void Program::expand(std::span<const Span> spans) {
   batch_.rows.clear(), batch_.wanted.clear();
-  for (auto [slot, start, count, wanted] : spans) {
+  for (auto& adapters : batch_.adapters) adapters.clear();
+  bool adapted = std::ranges::any_of(spans, &Span::adapter);
+  for (auto [slot, start, count, wanted, adapter] : spans) {
     require(size_t(slot) < slots_->samplers.size() && slots_->samplers[slot], "the slot is empty");
     require(start >= 0 && count > 0 &&
                 size_t(start) + count <= std::min(slots_->max_tokens, slots_->max_pages * kPageTokens) &&
@@ -107,6 +163,8 @@ void Program::expand(std::span<const Span> spans) {
       if (i >= count - wanted) batch_.wanted.push_back(int(batch_.rows.size()));
       batch_.rows.push_back({tokens, pages, slot, start + i});
     }
+    for (int wanted_only = 0; adapted && wanted_only < 2; ++wanted_only)
+      batch_.adapters[wanted_only].resize(batch_.count(wanted_only), adapter);
   }
 }
 
@@ -115,8 +173,8 @@ const std::vector<Choice>& Program::run(const Slots& slots, std::span<const Span
   slots_ = &slots;
   expand(spans);
   for (auto& [key, plan] : plans_) {
-    auto [wanted, query_heads, kv_heads] = key;
-    plan.build(batch_, wanted, query_heads / kv_heads, ceil_div(device_.pool.threads(), kv_heads * kStripes));
+    auto [wanted, query_heads, kv_heads, window] = key;
+    plan.build(batch_, wanted, query_heads / kv_heads, window, ceil_div(device_.pool.threads(), kv_heads * kStripes));
   }
   for (auto& operation : operations_) operation();
   return choices_;

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "attention.h"
-#include "linear.h"
+#include "experts.h"
 #include "sampler.h"
 
 namespace isoserve {
@@ -26,27 +26,33 @@ class Program {
   Program(const Program&) = delete;
 
   Tensor tensor(int width);
-  void embed(const Matrix& table, Tensor output);
-  void angles(std::vector<float> frequencies, Tensor output);
-  void linear(Linear op, bool wanted);
-  void attention(Attention op, bool wanted);
+  void embed(const Matrix& table, float scale, Tensor output);
+  void angles(std::vector<float> frequencies, float scale, Tensor output);
+  void linear(const Matrix& matrix, Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted);
+  // Cuts both tensors into a slice for each matrix, which reads the start of its own.
+  void per_head(std::vector<const Matrix*> matrices, Tensor input, Tensor output, bool wanted);
+  void add_normed(Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted);
+  void experts(Experts op, bool wanted);
+  void attention(Attention op, int window, bool wanted);
   void select_wanted(Tensor input, Tensor output);
-  // `head` has no output: logits exist only for a slice of the rows at a time.
-  void sample(Linear head);
+  // Logits exist only for a slice of the rows at a time.
+  void sample(const Matrix& head, Tensor input, Norm norm);
 
   // One choice for each wanted row.
   const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans);
 
  private:
-  Linear& add_linear(Linear op);
+  // Notes that an operation starts with this matrix. Gives the place that will name the step's next one.
+  const Matrix*& follow(const Matrix& matrix);
   void expand(std::span<const Span> spans);
 
   Device& device_;
   int max_rows_, pages_ = std::numeric_limits<int>::max(), vocabulary_ = 0;
   std::deque<Mapping> buffers_;
-  std::deque<Linear> linears_;
-  // By whether they are for wanted rows, and by query heads and KV heads.
-  std::map<std::tuple<bool, int, int>, AttentionPlan> plans_;
+  const Matrix* first_ = nullptr;
+  std::deque<const Matrix*> upcoming_;
+  // By whether they are for wanted rows, and by query heads, KV heads and window.
+  std::map<std::tuple<bool, int, int, int>, AttentionPlan> plans_;
   std::vector<std::function<void()>> operations_;
 
   const Slots* slots_ = nullptr;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(ISOSERVE_AVX2) || defined(ISOSERVE_AVX512)
 #include <immintrin.h>
@@ -113,6 +114,24 @@ INLINE T exchange(T a) {
 #endif
 }
 
+// Takes lanes from a and b in turn, starting at lane First of each.
+template <int First, int... Lane>
+INLINE F zip(F a, F b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+INLINE void transpose(F (&rows)[kLanes]) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    F zipped[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], kEach);
+      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEach);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
 // Combines the far halves first, then quarters, and so on.
 template <int Distance = kLanes / 2, class T, class Combine>
 INLINE auto fold(T a, Combine combine) {
@@ -177,6 +196,67 @@ INLINE F load_halves(const char* from) {
   return result;
 #endif
 }
+
+// float8 (e4m3fn). Moved into a float16, its denormals stay right, and each value is 256 times too small.
+
+constexpr float kFloat8Gain = 256, kLargestFloat8 = 448;
+
+// Two vectors' worth.
+INLINE void load_float8s(const char* from, F& first, F& second) {
+#if defined(ISOSERVE_AVX512)
+  Native halves = Native(Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from))) << 7 & 0xbfff);
+  first = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+#elif defined(ISOSERVE_AVX2)
+  Native halves = Native(Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xbfff);
+  first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+#else
+  using Codes = int8_t __attribute__((vector_size(2 * kLanes)));
+  Shorts halves = __builtin_convertvector(load<Codes>(from), Shorts) << 7 & 0xbfff;
+  first = load_halves(reinterpret_cast<char*>(&halves));
+  second = load_halves(reinterpret_cast<char*>(&halves) + 2 * kLanes);
+#endif
+}
+
+INLINE F load_float8s(const char* from) {
+#if defined(ISOSERVE_AVX512)
+  return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7)));
+#else
+  char codes[2 * kLanes] = {};
+  memcpy(codes, from, kLanes);
+  F first, second;
+  load_float8s(codes, first, second);
+  return first;
+#endif
+}
+
+// To nearest even, in each lane's low byte. What is too large becomes the largest.
+INLINE I to_float8(F a) {
+  F size = min(abs(a), splat(kLargestFloat8));
+  I bits = I(size), normal = (bits + 0x7ffff + (bits >> 20 & 1) - (120 << 23)) >> 20;
+  // Adding 2^14 leaves a denormal, as a multiple of 2^-9, in the low bits.
+  return (size < 0x1p-6f ? I(size + 0x1p14f) & 15 : normal) | I(U(a) >> 31 << 7);
+}
+
+// Sixteen floats, indexed by the low four bits of each lane.
+struct Table {
+  F part[16 / kLanes];
+
+  INLINE F operator[](U at) const {
+#if defined(ISOSERVE_AVX512)
+    return _mm512_permutexvar_ps(Native(at), part[0]);
+#elif defined(ISOSERVE_AVX2)
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(part[0], Native(at)), _mm256_permutevar8x32_ps(part[1], Native(at)), F(at << 28));
+#elif defined(ISOSERVE_NEON)
+    return F(vqtbl4q_u8(load<uint8x16x4_t>(part), Bytes((at & 15) * 0x04040404 + 0x03020100)));
+#else
+    F result = {};
+    for (int i = 0; i < kLanes; ++i) result[i] = part[at[i] / kLanes % 4][at[i] % kLanes];
+    return result;
+#endif
+  }
+};
 
 // bfloat16, which travels in pairs: the even element in a lane's low half, the odd one in its high half.
 

@@ -11,16 +11,20 @@ struct Cursor {
   const char* at;
   const char* ahead;
   size_t ahead_step;
-  // For compressed panels: the next plain block, and the entry that named it.
-  const char *panel, *plain, *entry;
+  // In a compressed panel: the next plain block, and the entry that named it. With scales: the next span,
+  // and the scales of this one.
+  const char *panel, *mark, *entry;
 
   Cursor() = default;
-  Cursor(const char* start, Format format) : at(start), ahead(start), ahead_step(0), panel(start), plain(), entry() {
+  Cursor(const char* start, Format format)
+      : at(start), ahead(start), ahead_step(0), panel(start), mark(start), entry(start) {
     if (format != Format::kCompressed) return;
     at += load<CompressedHeader>(start).first_block;
     entry = start + sizeof(CompressedHeader);
-    plain = start + load<uint32_t>(entry);
+    mark = start + load<uint32_t>(entry);
   }
+
+  INLINE void enter_span(int scale_bytes, int span_bytes) { entry = at, at += scale_bytes, mark = at + span_bytes; }
 
   template <int Count>
   INLINE void prefetch_some() {
@@ -30,6 +34,7 @@ struct Cursor {
 };
 
 struct Pass {
+  const Coding* coding;
   // The tile's rows, interleaved: by block for floats, by group for integers.
   const char* inputs;
   int groups;
@@ -57,13 +62,25 @@ constexpr bool in_pairs(Format format) { return kPairDot && is_bfloat16(format);
 template <Format format>
 struct Reader {
   static constexpr int kSteps = in_pairs(format) ? kBlock / 2 : kBlock;
-  static constexpr int kLines = ceil_div(group_bytes(format) / (kGroup / kBlock), kLineBytes);
+  static constexpr int kLines = ceil_div(group_bytes(format) / (kGroup / kBlock) + is_scaled_float(format), kLineBytes);
   Cursor cursor;
   Bytes table;
+  const Coding* coding;
+  Table levels;
+  F scales[2], offsets[2];
 
-  INLINE void open(const Cursor& from) {
-    cursor = from;
+  INLINE void open(const Cursor& from, const Coding& with) {
+    cursor = from, coding = &with;
     if constexpr (format == Format::kCompressed) table = load_table(from.panel);
+    if constexpr (format == Format::kTable) levels = with.table;
+    if constexpr (is_scaled_float(format)) read_scales();
+  }
+
+  INLINE void read_scales() {
+    UNROLL for (int side = 0; side < 2; ++side) {
+      U word = load<U>(cursor.entry + side * kVectorBytes), zero = word & (format == Format::kTable ? coding->zero_bits : 0);
+      scales[side] = F(word ^ zero), offsets[side] = -to_float(I(zero)) * scales[side];
+    }
   }
 
   template <class T>
@@ -77,7 +94,7 @@ struct Reader {
   INLINE void block(Use use) {
     if constexpr (is_bfloat16(format)) {
       U pairs[4];
-      if (format == Format::kCompressed && __builtin_expect(cursor.at != cursor.plain, true)) {
+      if (format == Format::kCompressed && __builtin_expect(cursor.at != cursor.mark, true)) {
         U codes = next<U>();
         UNROLL for (int half = 0; half < 2; ++half) {
           Bytes low = next<Bytes>(), high = lookup(table, Bytes(codes >> 4 * half & 0x0f0f0f0f));
@@ -85,12 +102,24 @@ struct Reader {
         }
       } else {
         UNROLL for (U& pair : pairs) pair = next<U>();
-        if (format == Format::kCompressed) cursor.plain = cursor.panel + load<uint32_t>(cursor.entry += 4);
+        if (format == Format::kCompressed) cursor.mark = cursor.panel + load<uint32_t>(cursor.entry += 4);
       }
       UNROLL for (int half = 0; half < 2; ++half) {
         U left = pairs[2 * half], right = pairs[2 * half + 1];
         if constexpr (Split) use(2 * half, odd_of(left), odd_of(right)), use(2 * half + 1, even_of(left), even_of(right));
         else use(half, F(left), F(right));
+      }
+    } else if constexpr (is_scaled_float(format)) {
+      if (__builtin_expect(cursor.at == cursor.mark, false)) cursor.enter_span(2 * kVectorBytes, coding->span * group_bytes(format)), read_scales();
+      U nibbles = format == Format::kTable ? next<U>() : U{};
+      UNROLL for (int step = 0; step < kBlock; ++step) {
+        if constexpr (format == Format::kTable) {
+          use(step, fma(levels[nibbles >> 8 * step], scales[0], offsets[0]), fma(levels[nibbles >> (8 * step + 4)], scales[1], offsets[1]));
+        } else {
+          F left, right;
+          load_float8s(std::exchange(cursor.at, cursor.at + kPanel), left, right);
+          use(step, left * scales[0], right * scales[1]);
+        }
       }
     } else {
       UNROLL for (int step = 0; step < kBlock; ++step) {
@@ -115,7 +144,7 @@ void float_tile(Cursor* cursors, const Pass& pass) {
   Reader<format> readers[kPanels];
   F sums[kPanels][Rows][2];
   UNROLL for (int p = 0; p < kPanels; ++p) {
-    readers[p].open(cursors[p]);
+    readers[p].open(cursors[p], *pass.coding);
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int side = 0; side < 2; ++side)
         sums[p][r][side] = pass.fresh ? F{} : pass.sums[p * pass.stride + 2 * r + side];
@@ -145,12 +174,28 @@ void float_tile(Cursor* cursors, const Pass& pass) {
 struct InputGroup {
   int8_t levels[kGroup];
   float scale;
-  // Takes the weights' offset back out of the sum.
-  int32_t correction;
+  // These take the weights' offset, or each of their zero points, back out of the sum.
+  union {
+    int32_t correction;
+    float negated_sum;
+  };
 };
 
 template <Format format>
-constexpr int kIntegerLines = ceil_div(group_bytes(format), kLineBytes);
+constexpr int kIntegerLines = ceil_div(kVectorBytes + group_bytes(format), kLineBytes);
+
+struct GroupScales {
+  F scales[2], zeros[2];
+};
+
+template <Format format>
+INLINE GroupScales read_group_scales(const char* from, int scale_bytes) {
+  constexpr uint32_t kBits = format == Format::kInt4 ? kZeroBits : 0;
+  U left = load<U>(from);
+  if (scale_bytes == kVectorBytes) return {{even_of(left), odd_of(left)}, {splat(kInt4Offset), splat(kInt4Offset)}};
+  U right = load<U>(from + kVectorBytes);
+  return {{F(left & ~kBits), F(right & ~kBits)}, {to_float(I(left & kBits)), to_float(I(right & kBits))}};
+}
 
 // Sums each group exactly, then chains the scaled groups in rising order.
 template <Format format, int Rows>
@@ -158,10 +203,12 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
   constexpr bool kBytes = format == Format::kInt8;
   constexpr int kQuads = kGroup / 4, kLines = kIntegerLines<format>;
   Cursor cursor = *cursors;
+  int scale_bytes = pass.coding->scale_bytes(), span_bytes = pass.coding->span_bytes();
   F* __restrict sums = pass.sums;
   if (pass.fresh) UNROLL for (int i = 0; i < 2 * Rows; ++i) sums[i] = F{};
   auto* x = reinterpret_cast<const InputGroup*>(pass.inputs);
   for (auto* end = x + pass.groups * Rows; x != end; x += Rows, cursor.at += group_bytes(format)) {
+    if (cursor.at == cursor.mark) cursor.enter_span(scale_bytes, span_bytes);
     I dots[Rows][2];
     UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = I{} + (kBytes ? x[r].correction : 0);
     cursor.prefetch_some<kLines % kQuads>();
@@ -169,8 +216,8 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
       cursor.prefetch_some<kLines / kQuads>();
       U weights[2];
       UNROLL for (int side = 0; side < 2; ++side) {
-        if constexpr (kBytes) weights[side] = load<U>(cursor.at + (1 + 2 * quad + side) * kVectorBytes);
-        else weights[side] = load<U>(cursor.at + (1 + quad) * kVectorBytes) >> 4 * side & 0x0f0f0f0f;
+        if constexpr (kBytes) weights[side] = load<U>(cursor.at + (2 * quad + side) * kVectorBytes);
+        else weights[side] = load<U>(cursor.at + quad * kVectorBytes) >> 4 * side & 0x0f0f0f0f;
         pin(weights[side]);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
@@ -182,12 +229,12 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
         }
       }
     }
-    U packed = load<U>(cursor.at);
-    F scales[2] = {even_of(packed), odd_of(packed)};
+    GroupScales group = read_group_scales<format>(cursor.entry, scale_bytes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int side = 0; side < 2; ++side) {
-        I dot = kBytes ? dots[r][side] : finish_small_dots(dots[r][side]) + x[r].correction;
-        sums[2 * r + side] = fma(to_float(dot), scales[side] * x[r].scale, sums[2 * r + side]);
+        // Exact: all of these are small integers.
+        F dot = kBytes ? to_float(dots[r][side]) : fma(group.zeros[side], splat(x[r].negated_sum), to_float(finish_small_dots(dots[r][side])));
+        sums[2 * r + side] = fma(dot, group.scales[side] * x[r].scale, sums[2 * r + side]);
       }
     }
   }

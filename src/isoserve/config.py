@@ -7,6 +7,11 @@ import msgspec
 PAGE_SIZE = 16
 """Tokens in a page of the KV cache. The arithmetic depends on it, so it is no setting."""
 
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 Quantization = Literal["int8", "int4", "fp8", "bitsandbytes", "gptq", "awq", "compressed-tensors", "modelopt"]
 

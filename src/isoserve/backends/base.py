@@ -1,6 +1,6 @@
 """What models and the engine ask of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from isoserve.backends.stored import Array as Array
 from isoserve.backends.stored import Dtype as Dtype
+from isoserve.backends.stored import Stored
 from isoserve.config import LogprobsMode
 from isoserve.request import Sampling
 
-Format = Dtype | Literal["int8", "int4"]
+Format = Dtype | Literal["int8", "int4", "fp8", "nf4"]
+CacheDtype = Dtype | Literal["fp8"]
+Activation = Literal["silu", "gelu"]
 
 Rows = tuple[int, int, int, int]
 """A slot, its first position, how many positions, and how many of the last of them need logits."""
@@ -51,27 +54,102 @@ class CacheShape:
     layers: int
     heads: int
     head_size: int
-    dtype: Dtype
+    dtype: CacheDtype
+    # In a latent cache, how much of each key is also its value. Otherwise 0.
+    latent: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits choose and weigh `top` experts. Ties go to the lowest."""
+
+    top: int
+    # Scores are a softmax over the experts, or each one's sigmoid.
+    sigmoid: bool = False
+    # Added to the scores for choosing only.
+    bias: NDArray[np.float32] | None = None
+    # Only the best `top_groups` runs of experts are open. A run ranks by the sum of its `group_top` best.
+    groups: int = 1
+    top_groups: int = 1
+    group_top: int = 1
+    # Whether the chosen scores are divided by their sum, before the scale.
+    normalize: bool
+    scale: float = 1.0
+
+
+class Adapter(Protocol):
+    """Low-rank factors on the device. A row that has one adds `b(a(x))` to each matrix that it names."""
 
 
 class Operations(Protocol):
     """What a forward pass is made of. Calls are recorded, so a model can't branch on data."""
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         """Each row's token, looked up among the outputs of `table`."""
 
-    def angles(self, frequencies: NDArray[np.float32]) -> Tensor:
+    def angles(self, frequencies: NDArray[np.float32], scale: float = 1.0) -> Tensor:
         """The rotation of each row's position."""
 
     def linear(
         self, x: Tensor, weights: Linear, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        """`residual + weights(norm(x))`. Gated weights give `silu(gate) * up`."""
+        """`residual + weights(norm(x))`. Gated weights give `activation(gate) * up`."""
+
+    def per_head(self, x: Tensor, weights: Sequence[Linear]) -> Tensor:
+        """Cuts `x` into a slice for each matrix, which reads the start of its own."""
+
+    def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+        """`residual + norm(x)`."""
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Sequence[tuple[Linear, Linear]],
+        routing: Routing,
+        *,
+        norm: Norm,
+        residual: Tensor,
+    ) -> Tensor:
+        """`residual` plus the chosen experts' weighted results. An expert is a gated matrix, then another."""
 
     def attention(
-        self, qkv: Tensor, angles: Tensor, *, layer: int, heads: int, scale: float, wanted_only: bool
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        *,
+        layer: int,
+        heads: int,
+        scale: float,
+        wanted_only: bool,
+        window: int = 0,
+        norms: tuple[Norm, Norm] | None = None,
+        cache_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
-        """Caches every row's keys and values, then attends for all rows or those that need logits."""
+        """Caches every row's keys and values, then attends for all rows or those that need logits.
+
+        A window is how many positions a row sees, its own included. The norms are for each query and key,
+        before its rotation. An FP8 cache holds keys and values over their scales.
+        """
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        absorbed: Tensor,
+        keys: Tensor,
+        angles: Tensor,
+        *,
+        layer: int,
+        heads: int,
+        scale: float,
+        wanted_only: bool,
+        norm: Norm,
+        interleaved: bool,
+        cache_scale: float,
+    ) -> Tensor:
+        """The same, where all heads share one key: a latent, which is normed and is also the value, and then
+        a rotated part. A head's query is its slice of `absorbed`, then the end of its slice of `queries`.
+        """
 
     def wanted(self, x: Tensor) -> Tensor:
         """The rows that need logits."""
@@ -86,8 +164,15 @@ class Batch(Protocol):
     tokens: NDArray[np.int32]
     pages: NDArray[np.int32]
 
-    def bind(self, slot: int, sampling: Sampling, prompt_length: int, mode: LogprobsMode) -> None:
-        """Sets how the slot's tokens are chosen and scored."""
+    def bind(
+        self,
+        slot: int,
+        sampling: Sampling,
+        prompt_length: int,
+        mode: LogprobsMode,
+        adapter: Adapter | None = None,
+    ) -> None:
+        """Sets how the slot's tokens are chosen and scored. The caller keeps the adapter alive."""
 
 
 class Program(Protocol):
@@ -111,9 +196,21 @@ class Backend(Protocol):
     """The step size past which a step gets no more efficient."""
 
     def linear(
-        self, parts: Sequence[Array], format: Format, *, bias: NDArray[np.float32] | None, gated: bool
+        self,
+        parts: Sequence[Stored],
+        format: Format,
+        *,
+        bias: NDArray[np.float32] | None,
+        gated: bool,
+        activation: Activation = "silu",
     ) -> Linear:
-        """Stacks `[outputs, inputs]` matrices into one. A gated one is given as gate, then up."""
+        """Stacks `[outputs, inputs]` matrices into one. A gated one is given as gate, then up.
+
+        Quantized parts keep their codes, and `format` is then the model's dtype.
+        """
+
+    def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
+        """From each matrix with its `a` and `b`."""
 
     def rows_per_read(self, format: Format) -> float:
         """About how many rows' arithmetic takes as long as reading the weights once."""

@@ -9,6 +9,18 @@ from numpy.typing import NDArray
 Dtype = Literal["bfloat16", "float16", "float32"]
 Code = Literal["float8", "int8", "int4", "table"]
 
+NF4 = np.array(
+    [
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+        0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+        0.7229568362236023, 1.0,
+    ],
+    np.float32,
+)  # fmt: skip
+"""The levels of bitsandbytes' 4-bit NormalFloat."""
+NF4_SPAN = 64
+
 
 @dataclass(frozen=True)
 class Array:
@@ -16,6 +28,8 @@ class Array:
 
     dtype: Dtype
     values: NDArray[Any]
+    # Whether they are a file's pages, which a reader may drop from memory.
+    mapped: bool = False
 
     def float32(self) -> NDArray[np.float32]:
         if self.dtype == "bfloat16":
@@ -23,7 +37,7 @@ class Array:
         return self.values.astype(np.float32)
 
     def rows(self, which: slice) -> "Array":
-        return Array(self.dtype, self.values[which])
+        return Array(self.dtype, self.values[which], self.mapped)
 
 
 def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -84,3 +98,11 @@ class Quantized:
 
 
 Stored = Array | Quantized
+
+
+def rounded(value: float, dtype: Dtype) -> float:
+    """The nearest value of `dtype`, by way of float32."""
+    if dtype != "bfloat16":
+        return float(np.float32(value).astype(dtype))
+    bits = int(np.float32(value).view(np.uint32))
+    return float(np.uint32((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32))

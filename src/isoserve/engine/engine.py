@@ -11,6 +11,7 @@ from isoserve.engine.setup import build
 from isoserve.request import Logprobs, Output, Request, Stats, Step
 
 _NOT_FINITE = "The model gave a logit that isn't finite; check the weights, or try --dtype bfloat16."
+_NO_ADAPTER = "The adapter has been unloaded; load it again."
 
 
 class Engine:
@@ -20,14 +21,28 @@ class Engine:
         parts = build(config)
         self.info, self.scheduler, self.runner = parts.info, parts.scheduler, parts.runner
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
-        self._reported_preemptions = 0
+        self._adapters, self._reported_preemptions = parts.adapters, 0
+        # For requests that couldn't be added.
+        self._refusals: list[Output] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences)
+        return bool(self.scheduler.sequences or self._refusals)
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        adapter = self._adapters.find(request.adapter) if request.adapter else None
+        if request.adapter and not adapter:
+            self._refusals.append(Output(request.id, finish_reason="error", error=_NO_ADAPTER))
+        else:
+            self.scheduler.add(request, adapter)
+
+    def load_adapter(self, folder: str) -> str:
+        """Gives the digest that requests name it by. Each load needs an unload of its own."""
+        return self._adapters.load(folder)
+
+    def unload_adapter(self, digest: str) -> None:
+        """Requests that have been added finish with it."""
+        self._adapters.unload(digest)
 
     def abort(self, id: int) -> None:
         self.scheduler.remove(id)
@@ -36,6 +51,7 @@ class Engine:
         """Drops every request and the cache. Safe even after an interrupt in the middle of a step."""
         self.scheduler = Scheduler(self.scheduler.limits, PagePool(self.info.pages))
         self._reported_preemptions = 0
+        self._refusals.clear()
 
     def stats(self) -> Stats:
         scheduler, running = self.scheduler, len(self.scheduler.running)
@@ -59,7 +75,7 @@ class Engine:
             self.drafter.draft(spans, self.scheduler.reserve_draft, rows / (self._rows_per_read + rows))
         tokens, reports = self.runner.run(spans) if spans else ([], {})
 
-        outputs, first = [], 0
+        outputs, self._refusals, first = self._refusals, [], 0
         drafts = draft_tokens = accepted = 0
         for span in spans:
             end = first + span.wanted

@@ -9,6 +9,8 @@ class Root:
     """What two sequences must agree on before they may share any page."""
 
     salt: str | None
+    # A digest of the adapter's content, never its name.
+    adapter: str | None = None
 
 
 Key = tuple["Node | Root", bytes]

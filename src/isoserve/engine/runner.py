@@ -18,7 +18,9 @@ class Runner:
         slot, known = sequence.slot, len(sequence.tokens)
         assert slot is not None
         if not sequence.copied_tokens:
-            self.batch.bind(slot, sequence.request.sampling, sequence.prompt_length, self.mode)
+            self.batch.bind(
+                slot, sequence.request.sampling, sequence.prompt_length, self.mode, sequence.adapter
+            )
         if (copied := sequence.copied_tokens) < known:
             self.batch.tokens[slot, copied:known] = sequence.tokens[copied:]
             sequence.copied_tokens = known

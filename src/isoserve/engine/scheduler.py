@@ -6,7 +6,8 @@ import itertools
 import time
 from dataclasses import dataclass
 
-from isoserve.config import PAGE_SIZE
+from isoserve.backends.base import Adapter
+from isoserve.config import PAGE_SIZE, pages_for
 from isoserve.engine.pages import Key, PagePool
 from isoserve.engine.sequence import Sequence, Span
 from isoserve.request import Request
@@ -26,10 +27,6 @@ class Limits:
     by_priority: bool = False
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
 class Scheduler:
     def __init__(self, limits: Limits, pool: PagePool) -> None:
         self.limits, self.pool = limits, pool
@@ -47,9 +44,9 @@ class Scheduler:
         self._spare = 0
         self._claimed: set[Key] = set()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, adapter: Adapter | None = None) -> None:
         priority = request.priority if self.limits.by_priority else 0
-        sequence = self.sequences[request.id] = Sequence(request, (priority, next(self._arrivals)))
+        sequence = self.sequences[request.id] = Sequence(request, (priority, next(self._arrivals)), adapter)
         heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def remove(self, id: int) -> None:
@@ -120,7 +117,7 @@ class Scheduler:
         if self._blocked and self._blocked[0] == sequence.order and self.pool.available <= self._blocked[1]:
             return None
         self._adopt(sequence)
-        fits_pool = _pages_for(len(sequence.tokens)) - len(sequence.pages) <= self.pool.available
+        fits_pool = pages_for(len(sequence.tokens)) - len(sequence.pages) <= self.pool.available
         if not fits_pool or not (self.limits.chunked or sequence.pending <= self._spare):
             self._drop_pages(sequence)
             if not sequence.preempted:
@@ -167,7 +164,7 @@ class Scheduler:
         """False if the sequence had to preempt itself."""
         if tokens <= len(sequence.pages) * PAGE_SIZE:
             return True
-        while _pages_for(tokens) - len(sequence.pages) > self.pool.available:
+        while pages_for(tokens) - len(sequence.pages) > self.pool.available:
             self.preempt()
             if sequence.slot is None:
                 return False
@@ -175,7 +172,7 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence, tokens: int) -> None:
-        sequence.pages += [self.pool.take() for _ in range(_pages_for(tokens) - len(sequence.pages))]
+        sequence.pages += [self.pool.take() for _ in range(pages_for(tokens) - len(sequence.pages))]
 
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

@@ -4,15 +4,16 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
+from isoserve.backends.base import Adapter
 from isoserve.config import PAGE_SIZE
 from isoserve.engine.pages import Key, Node, Root
 from isoserve.request import Logprobs, Request
 
 
 class Sequence:
-    def __init__(self, request: Request, order: tuple[int, int]) -> None:
-        self.request, self.order = request, order
-        self.root = Root(request.cache_salt)
+    def __init__(self, request: Request, order: tuple[int, int], adapter: Adapter | None = None) -> None:
+        self.request, self.order, self.adapter = request, order, adapter
+        self.root = Root(request.cache_salt, request.adapter)
         self.prompt_length = len(request.prompt)
         self.max_length = self.prompt_length + request.sampling.max_tokens
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)

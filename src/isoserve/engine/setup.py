@@ -3,9 +3,13 @@
 import logging
 from dataclasses import dataclass
 
+import msgspec
+
+from isoserve.backends.base import Backend
 from isoserve.backends.cpu.machine import total_memory
 from isoserve.backends.cpu.start import start_backend
 from isoserve.config import Config
+from isoserve.engine.adapters import Adapters
 from isoserve.engine.pages import PagePool
 from isoserve.engine.runner import Runner
 from isoserve.engine.scheduler import Limits, Scheduler
@@ -25,22 +29,32 @@ class Parts:
     runner: Runner
     drafter: Drafter | None
     rows_per_read: float
+    adapters: Adapters
 
 
-def _find_draft(config: Config, target: ModelSource) -> ModelSource | None:
+def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
+    """The model, and then its draft model if it has one."""
+    target = ModelSource(config.model, config.revision, config.hf_overrides, config, fetch=fetch)
     if config.speculation.method != "draft_model":
-        return None
+        return [target]
     if not config.speculation.model:
         raise SetupError(
             "Speculation with a draft model needs its name; set `model` in --speculative-config."
         )
-    draft = ModelSource(config.speculation.model, None, {}, config)
+    # Flags that describe the model's checkpoint say nothing of the draft's.
+    own = msgspec.structs.replace(
+        config,
+        quantization=None if target.scheme else config.quantization,
+        load_format="dummy" if config.load_format == "dummy" else "auto",
+        config_format="auto",
+    )
+    draft = ModelSource(config.speculation.model, None, {}, own, fetch=fetch)
     if draft.model.vocab_size != target.model.vocab_size:
         raise SetupError(
             f"The draft model has {draft.model.vocab_size} tokens and the model {target.model.vocab_size}; "
             "choose a draft model with the same vocabulary."
         )
-    return draft
+    return [target, draft]
 
 
 def _limits(config: Config, length: int, step_rows: int) -> Limits:
@@ -61,22 +75,26 @@ def _limits(config: Config, length: int, step_rows: int) -> Limits:
     )
 
 
-def build(config: Config) -> Parts:
-    target = ModelSource(config.model, config.revision, config.hf_overrides, config)
-    draft = _find_draft(config, target)
-    sources = [target, draft] if draft else [target]
-    backend = start_backend(config, target.format)
-    page_bytes = sum(backend.page_bytes(source.cache_shape) for source in sources)
-    length = context_length(config, target.model.max_length)
+def plan(config: Config, sources: list[ModelSource], backend: Backend) -> tuple[Limits, int, int]:
+    """The limits of a step, the number of pages and the context length."""
+    length = context_length(config, sources[0].model.max_length)
     limits = _limits(config, length, backend.step_rows)
     pages, length = size_cache(
         config,
         length,
-        page_bytes=page_bytes,
+        page_bytes=sum(backend.page_bytes(source.cache_shape) for source in sources),
         weight_bytes=sum(source.weight_bytes for source in sources),
         step_bytes=4 * limits.rows * sum(source.model.row_width for source in sources),
         memory=total_memory(),
     )
+    return limits, pages, length
+
+
+def build(config: Config) -> Parts:
+    sources = find_sources(config)
+    target, draft = sources[0], sources[1] if len(sources) > 1 else None
+    backend = start_backend(config, target.kernels)
+    limits, pages, length = plan(config, sources, backend)
     try:
         digests = [source.load(backend) for source in sources]
         programs = [
@@ -106,9 +124,14 @@ def build(config: Config) -> Parts:
         instruction_set=backend.instruction_set,
         threads=backend.threads,
         weight_bytes=sum(source.weight_bytes for source in sources),
-        cache_bytes=pages * page_bytes,
+        cache_bytes=pages * sum(backend.page_bytes(source.cache_shape) for source in sources),
         pages=pages,
     )
     return Parts(
-        info, Scheduler(limits, PagePool(pages)), runner, drafter, backend.rows_per_read(target.format)
+        info,
+        Scheduler(limits, PagePool(pages)),
+        runner,
+        drafter,
+        backend.rows_per_read(target.kernels),
+        Adapters(config, target.attach),
     )

@@ -1,6 +1,6 @@
 """How long a sequence may be, and how many pages the cache has."""
 
-from isoserve.config import PAGE_SIZE, Config
+from isoserve.config import PAGE_SIZE, Config, pages_for
 from isoserve.errors import SetupError
 
 _GIB = 2**30
@@ -8,8 +8,9 @@ _GIB = 2**30
 _OVERHEAD_BYTES = 300 * 2**20
 
 
-def _size(count: int) -> str:
-    return f"{count / _GIB:.1f} GiB" if count >= _GIB else f"{count / 2**20:.3g} MiB"
+def show_bytes(count: int) -> str:
+    unit, name = (_GIB, "GiB") if count >= _GIB else (2**20, "MiB") if count >= 2**20 else (2**10, "KiB")
+    return f"{count / unit:.1f} {name}"
 
 
 def context_length(config: Config, model_limit: int) -> int:
@@ -31,16 +32,16 @@ def size_cache(
     left = memory - weight_bytes - _OVERHEAD_BYTES
     if 0 < left <= step_bytes:
         raise SetupError(
-            f"One step could take {_size(step_bytes)}, but only {_size(left)} of memory is left beside the "
+            f"One step could take {show_bytes(step_bytes)}, but only {show_bytes(left)} of memory is left beside the "
             "weights; leave chunked prefill on, or lower --max-num-batched-tokens."
         )
     if left <= 0:
         raise SetupError(
-            f"The weights need {_size(weight_bytes)} and the server {_size(_OVERHEAD_BYTES)}, but there is "
-            f"only {_size(memory)} of memory; use a smaller model or --quantization int8."
+            f"The weights need {show_bytes(weight_bytes)} and the server {show_bytes(_OVERHEAD_BYTES)}, but there is "
+            f"only {show_bytes(memory)} of memory; use a smaller model or --quantization int8."
         )
     left -= step_bytes
-    context_pages = -(-length // PAGE_SIZE)
+    context_pages = pages_for(length)
     if config.num_gpu_blocks_override is not None:
         flag, pages = (
             "--num-gpu-blocks-override",
@@ -56,7 +57,7 @@ def size_cache(
         flag, pages = "--kv-cache-memory-bytes", min(wanted, left // 2 // page_bytes)
     if pages * page_bytes > left:
         raise SetupError(
-            f"The cache would take {_size(pages * page_bytes)}, but only {_size(left)} of memory is left "
+            f"The cache would take {show_bytes(pages * page_bytes)}, but only {show_bytes(left)} of memory is left "
             f"beside the weights; lower {flag}."
         )
     if config.max_model_len == -1 and pages:
@@ -64,6 +65,6 @@ def size_cache(
     elif pages < context_pages:
         raise SetupError(
             f"The cache holds {pages * PAGE_SIZE} tokens, and one request of {length} needs "
-            f"{_size(context_pages * page_bytes)}; raise {flag} or lower --max-model-len."
+            f"{show_bytes(context_pages * page_bytes)}; raise {flag} or lower --max-model-len."
         )
     return pages, length

@@ -1,23 +1,28 @@
 """What the engine asks of a model family."""
 
-from typing import Annotated, Any, Protocol, TypeVar
+from types import NoneType
+from typing import Annotated, Any, Protocol, TypeVar, get_args
 
 import msgspec
 
-from isoserve.backends.base import CacheShape, Dtype, Operations
+from isoserve.backends.base import CacheDtype, CacheShape, Operations
 from isoserve.errors import SetupError
 from isoserve.weights.loader import Loader
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
 Length = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
-T = TypeVar("T")
+T = TypeVar("T", bound=msgspec.Struct)
 
 
 def parse(fields: dict[str, Any], into: type[T]) -> T:
-    """The fields of `config.json` that `into` names. A null counts as absent."""
+    """The fields of `config.json` that `into` names. A null counts as absent, unless the field may be None."""
+    nullable = {field.name for field in msgspec.structs.fields(into) if NoneType in get_args(field.type)}
     try:
-        return msgspec.convert({key: value for key, value in fields.items() if value is not None}, into)
+        return msgspec.convert(
+            {key: value for key, value in fields.items() if value is not None or key in nullable}, into
+        )
     except msgspec.ValidationError as error:
         raise SetupError(f"The model's config is invalid ({error}); repair config.json.") from error
 
@@ -27,7 +32,6 @@ class Model(Protocol):
 
     vocab_size: int
     max_length: int
-    parameters: int
     # About how many activations each row of a step keeps.
     row_width: int
     # Everything but the weights that decides the logits.
@@ -35,7 +39,10 @@ class Model(Protocol):
 
     def __init__(self, fields: dict[str, Any]) -> None: ...
 
-    def cache_shape(self, dtype: Dtype) -> CacheShape: ...
+    def cache_shape(self, dtype: CacheDtype) -> CacheShape: ...
+
+    def skips(self, tensor: str) -> bool:
+        """Whether a stored tensor has no part in generating text."""
 
     def load(self, loader: Loader) -> None: ...
 

@@ -1,15 +1,19 @@
-"""The Llama family."""
+"""The Llama family. The others subclass it, and override what they do differently."""
 
+import copy
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from isoserve.backends.base import CacheShape, Dtype, Operations
-from isoserve.errors import SetupError
+from isoserve.backends.base import CacheDtype, CacheShape, Norm, Operations
 from isoserve.models.base import Length, Size, parse
-from isoserve.models.blocks import Attention, GatedMlp
+from isoserve.models.blocks import Attention, GatedMlp, Layer, Mixer, Mlp
 from isoserve.models.rope import Rope
 from isoserve.weights.loader import Loader
+from isoserve.weights.tally import Tally
+
+# Far above any real model, and few enough to count at once.
+_MAX_MLPS = 2**16
 
 
 class Shape(msgspec.Struct):
@@ -30,47 +34,93 @@ class Shape(msgspec.Struct):
     def __post_init__(self) -> None:
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if self.head_dim % 2 or not self.head_dim:
+            raise ValueError("rotary positions need an even head_dim")
+        experts, chosen, _ = self.experts()
+        if chosen > experts:
+            raise ValueError("num_experts_per_tok exceeds the number of experts")
+        if self.num_hidden_layers * experts > _MAX_MLPS:
+            raise ValueError(f"num_hidden_layers times the number of experts exceeds {_MAX_MLPS}")
+
+    def experts(self) -> tuple[int, int, int]:
+        """How many a layer has, how many each token takes, and their inner width."""
+        return 1, 1, 0
+
+    def window(self, layer: int) -> int:
+        """How many positions a token sees, or 0 for all."""
+        return 0
 
 
-class Layer:
-    def __init__(self, loader: Loader, name: str, shape: Shape) -> None:
-        width = shape.hidden_size
-        self.attention_norm = loader.norm(f"{name}.input_layernorm", width, shape.rms_norm_eps)
-        self.attention = Attention(
+class Llama:
+    schema: type[Shape] = Shape
+    default_theta = 10000.0
+    # Added to each norm's weights.
+    norm_offset = 0.0
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.shape = shape = parse(fields, self.schema)
+        theta = self.default_theta if fields.get("rope_theta") is None else fields["rope_theta"]
+        self.rope = Rope.of(fields | {"rope_theta": theta}, shape.max_position_embeddings)
+        self.vocab_size = shape.vocab_size
+        self.max_length = self.rope.max_length(shape.max_position_embeddings)
+        heads, (_, chosen, inner) = shape.num_attention_heads + shape.num_key_value_heads, shape.experts()
+        self.row_width = 4 * shape.hidden_size + 2 * heads * shape.head_dim + 2 * shape.intermediate_size
+        self.row_width += 2 * chosen * (inner + shape.hidden_size) if inner else 0
+        self.identity = f"{shape} {self.rope}"
+
+    @property
+    def parameters(self) -> int:
+        tally, blank = Tally("float32", "float32"), copy.copy(self)
+        blank.load(tally)
+        return tally.parameters
+
+    def cache_shape(self, dtype: CacheDtype) -> CacheShape:
+        return CacheShape(
+            self.shape.num_hidden_layers, self.shape.num_key_value_heads, self.shape.head_dim, dtype
+        )
+
+    def skips(self, tensor: str) -> bool:
+        return False
+
+    def rope_of(self, layer: int) -> Rope:
+        return self.rope
+
+    def embedding_scale(self, loader: Loader) -> float:
+        return 1.0
+
+    def load_norm(self, loader: Loader, name: str, width: int | None = None) -> Norm:
+        return loader.norm(name, width or self.shape.hidden_size, self.shape.rms_norm_eps, self.norm_offset)
+
+    def load_head_norms(self, loader: Loader, attention: str) -> tuple[Norm, Norm]:
+        query, key = (self.load_norm(loader, f"{attention}.{x}_norm", self.shape.head_dim) for x in "qk")
+        return query, key
+
+    def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> Mixer:
+        shape = self.shape
+        return Attention(
             loader,
             f"{name}.self_attn",
-            width=width,
+            width=shape.hidden_size,
             heads=shape.num_attention_heads,
             kv_heads=shape.num_key_value_heads,
             head_size=shape.head_dim,
             bias=shape.attention_bias,
-        )
-        self.mlp_norm = loader.norm(f"{name}.post_attention_layernorm", width, shape.rms_norm_eps)
-        self.mlp = GatedMlp(
-            loader, f"{name}.mlp", width=width, inner=shape.intermediate_size, bias=shape.mlp_bias
+            window=shape.window(layer),
+            **options,
         )
 
+    def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> Mlp:
+        width, inner = self.shape.hidden_size, self.shape.intermediate_size
+        return GatedMlp(loader, f"{name}.mlp", width=width, inner=inner, bias=self.shape.mlp_bias, **options)
 
-class Llama:
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.shape = shape = parse(fields, Shape)
-        if shape.num_attention_heads % shape.num_key_value_heads:
-            raise SetupError("num_key_value_heads must divide num_attention_heads; repair config.json.")
-        if shape.head_dim % 2 or not shape.head_dim:
-            raise SetupError("Rotary positions need an even head_dim; repair config.json.")
-        self.rope = Rope.of(fields, shape.max_position_embeddings)
-        self.vocab_size = shape.vocab_size
-        self.max_length = self.rope.max_length(shape.max_position_embeddings)
-        heads = shape.num_attention_heads + shape.num_key_value_heads
-        layer = 2 * heads * shape.head_dim + 3 * shape.intermediate_size
-        tables = 1 if shape.tie_word_embeddings else 2
-        self.parameters = shape.hidden_size * (shape.num_hidden_layers * layer + tables * shape.vocab_size)
-        self.row_width = 4 * shape.hidden_size + 2 * heads * shape.head_dim + 2 * shape.intermediate_size
-        self.identity = f"{shape} {self.rope}"
-
-    def cache_shape(self, dtype: Dtype) -> CacheShape:
-        return CacheShape(
-            self.shape.num_hidden_layers, self.shape.num_key_value_heads, self.shape.head_dim, dtype
+    def load_layer(self, loader: Loader, name: str, layer: int) -> Layer:
+        return Layer(
+            self.load_norm(loader, f"{name}.input_layernorm"),
+            self.load_attention(loader, name, layer),
+            self.load_norm(loader, f"{name}.post_attention_layernorm"),
+            self.load_mlp(loader, name, layer),
         )
 
     def load(self, loader: Loader) -> None:
@@ -82,13 +132,21 @@ class Llama:
             shape.hidden_size,
             tied=shape.tie_word_embeddings,
         )
-        self.layers = [Layer(loader, f"model.layers.{i}", shape) for i in range(shape.num_hidden_layers)]
-        self.norm = loader.norm("model.norm", shape.hidden_size, shape.rms_norm_eps)
+        self.scale = self.embedding_scale(loader)
+        self.layers = [
+            self.load_layer(loader, f"model.layers.{i}", i) for i in range(shape.num_hidden_layers)
+        ]
+        self.norm = self.load_norm(loader, "model.norm")
 
     def forward(self, ops: Operations) -> None:
-        x = ops.embed(self.embedding)
-        angles = ops.angles(self.rope.frequencies(self.shape.head_dim))
+        x = ops.embed(self.embedding, self.scale)
+        ropes = [self.rope_of(index) for index in range(len(self.layers))]
+        angles = {
+            rope: ops.angles(rope.frequencies(self.shape.head_dim), rope.amplitude())
+            for rope in dict.fromkeys(ropes)
+        }
         for index, layer in enumerate(self.layers):
-            x = layer.attention(ops, x, layer.attention_norm, angles, index, last=layer is self.layers[-1])
+            last = layer is self.layers[-1]
+            x = layer.attention(ops, x, layer.attention_norm, angles[ropes[index]], index, last)
             x = layer.mlp(ops, x, layer.mlp_norm)
         ops.sample(x, self.head, norm=self.norm)

@@ -15,7 +15,14 @@ _REQUIRED = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
 }
+# `decimal` is the same everywhere, and `pow` and `log` aren't.
+_EXACT = Context(prec=30)
+
+
+def _ln(x: float) -> float:
+    return float(_EXACT.ln(Decimal(x)))
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -41,7 +48,7 @@ class Rope(msgspec.Struct, frozen=True):
                     "rope_type": section.get("rope_type") or section.get("type") or merged.get("rope_type")
                 }
         merged["rope_type"] = merged.get("rope_type") or "default"
-        rope = parse(merged, Rope)
+        rope = parse(merged, Yarn if merged["rope_type"] == "yarn" else Rope)
         if rope.rope_type in ("dynamic", "longrope"):
             raise SetupError(
                 f"RoPE type {rope.rope_type!r} would make a token's value depend on the length of its "
@@ -54,7 +61,7 @@ class Rope(msgspec.Struct, frozen=True):
         if missing := [key for key in _REQUIRED[rope.rope_type] if merged.get(key) is None]:
             raise SetupError(f"RoPE type {rope.rope_type!r} needs {missing[0]}; add it to config.json.")
         if rope.rope_type == "default" and rope.factor != 1:
-            raise SetupError("A RoPE factor needs a type; set rope_type to linear or llama3 beside it.")
+            raise SetupError("A RoPE factor needs a type; set rope_type to linear, llama3 or yarn beside it.")
         if rope.high_freq_factor <= rope.low_freq_factor:
             raise SetupError("RoPE's high_freq_factor must exceed its low_freq_factor; repair config.json.")
         if rope.partial_rotary_factor != 1:
@@ -64,13 +71,22 @@ class Rope(msgspec.Struct, frozen=True):
     def max_length(self, trained_length: int) -> int:
         return min(int(trained_length * self.factor), 2**24) if self.rope_type == "linear" else trained_length
 
+    def amplitude(self) -> float:
+        """What cosines and sines are multiplied by."""
+        return 1.0
+
+    def sharpness(self) -> float:
+        """What DeepSeek multiplies attention's scores by."""
+        return 1.0
+
+    def _periods(self, head_size: int) -> NDArray[np.float32]:
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+        base = Decimal(float(np.float32(self.rope_theta)))
+        return np.array([float(_EXACT.power(base, Decimal(float(x)))) for x in exponents], np.float32)
+
     def frequencies(self, head_size: int) -> NDArray[np.float32]:
         """Rounded to float32 at each step, as in training: far into a sequence the last bit shows."""
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-        # `decimal` is the same everywhere, and `pow` isn't.
-        context, base = Context(prec=30), Decimal(float(np.float32(self.rope_theta)))
-        powers = [float(context.power(base, Decimal(float(exponent)))) for exponent in exponents]
-        plain = 1 / np.array(powers, np.float32)
+        plain = 1 / self._periods(head_size)
         if self.rope_type == "linear":
             plain /= self.factor
         elif self.rope_type == "llama3":
@@ -79,3 +95,40 @@ class Rope(msgspec.Struct, frozen=True):
             blend = np.clip(blend, 0, 1)
             plain = (1 - blend) * plain / self.factor + blend * plain
         return plain.astype(np.float32)
+
+
+class Yarn(Rope, frozen=True):
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: Annotated[float, msgspec.Meta(ge=0, le=100)] = 0.0
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0, le=100)] = 0.0
+
+    def _gain(self, strength: float) -> float:
+        return 0.1 * strength * _ln(max(self.factor, 1)) + 1
+
+    def amplitude(self) -> float:
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or self._gain(self.mscale) / self._gain(self.mscale_all_dim)
+        return self.attention_factor or self._gain(1)
+
+    def sharpness(self) -> float:
+        gain = self._gain(self.mscale_all_dim)
+        return gain * gain
+
+    def frequencies(self, head_size: int) -> NDArray[np.float32]:
+        # The pairs that turn this often within the original length.
+        low, high = (
+            head_size
+            * _ln(self.original_max_position_embeddings / (turns * 2 * math.pi))
+            / (2 * _ln(self.rope_theta))
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, head_size - 1)
+        periods = self._periods(head_size)
+        kept = 1 - np.clip((np.arange(len(periods), dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+        return np.asarray(1 / (self.factor * periods) * (1 - kept) + 1 / periods * kept, np.float32)

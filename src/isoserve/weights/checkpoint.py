@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from isoserve.backends.stored import Array, Dtype
+from isoserve.backends.stored import NF4, Array, Code, Dtype, Quantized
 from isoserve.errors import SetupError
 from isoserve.weights.locate import read_json
 
@@ -126,7 +126,7 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Array:
         values = self.raw(name, tuple(_DTYPES), *shape)
-        return Array(_DTYPES[self.entries[name].dtype], values)
+        return Array(_DTYPES[self.entries[name].dtype], values, mapped=True)
 
     def raw(self, name: str, dtypes: str | tuple[str, ...], *shape: int) -> NDArray[Any]:
         """A tensor in one of these safetensors types. Mapped, so the file's pages leave with the array."""
@@ -169,9 +169,6 @@ class Checkpoint:
         return self._digest.hexdigest()
 
 
-Tensors = Any
-
-
 class RandomTensors:
     """For `--load-format dummy`: bell-shaped weights, the same on every machine."""
 
@@ -183,15 +180,32 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def dtype(self) -> str | None:
-        return None
+    def _bits(self, name: str, *shape: int) -> NDArray[np.uint16]:
+        return np.resize(np.roll(self._values, xxhash.xxh32_intdigest(name.encode())), shape)
 
     def read(self, name: str, *shape: int) -> Array:
         if name.endswith("norm.weight"):
             return Array("float32", np.ones(shape, np.float32))
-        return Array(
-            "bfloat16", np.resize(np.roll(self._values, xxhash.xxh32_intdigest(name.encode())), shape)
+        return Array("bfloat16", self._bits(name, *shape))
+
+    def quantized(self, name: str, outputs: int, inputs: int, code: Code, span: int) -> Quantized:
+        nibbles = code in ("int4", "table")
+        codes = self._bits(name, outputs, -(-inputs // 2) if nibbles else inputs).astype(np.uint8)
+        scale = {"float8": 2**-12, "int8": 2**-12, "int4": 2**-8, "table": 2**-5}[code]
+        scales = np.full((outputs, -(-inputs // span)), scale, np.float32)
+        return Quantized(
+            code=code,
+            # Without its lowest bit no float8 is a NaN.
+            codes=codes & np.uint8(0xFE) if code == "float8" else codes,
+            inputs=inputs,
+            span=span,
+            scales=scales,
+            zeros=np.full(scales.shape, 8, np.uint8) if code == "int4" else None,
+            table=NF4 if code == "table" else None,
         )
 
     def finish(self) -> str:
         return "dummy"
+
+
+Tensors = Checkpoint | RandomTensors

@@ -1,0 +1,61 @@
+#include "heads.h"
+
+namespace isoserve {
+namespace {
+
+// The first of each pair goes in the first half of the result.
+void rotate(const float* __restrict x, const float* __restrict angles, int size, bool interleaved,
+            float* __restrict out) {
+  int half = size / 2, i = 0;
+  auto turn = [&]<class T>(T a, T b) INLINED {
+    T cos = load<T>(angles + i), sin = load<T>(angles + half + i);
+    store(out + i, a * cos - b * sin), store(out + half + i, b * cos + a * sin);
+  };
+  for (; interleaved && i < half; ++i) turn(x[2 * i], x[2 * i + 1]);
+  for (; i + kLanes <= half; i += kLanes) turn(load<F>(x + i), load<F>(x + half + i));
+  for (; i < half; ++i) turn(x[i], x[half + i]);
+}
+
+// `plain` values stay as they are, and the rest of the head is rotated.
+void join(const Heads& heads, int row, const float* plain, const float* turning, int size, float* out) {
+  int turned = heads.angles.width;
+  std::copy_n(plain, size - turned, out);
+  rotate(turning, heads.angles.row(row), turned, heads.interleaved, out + size - turned);
+  std::fill(out + size, out + round_up(size, kGroup), 0.0f);
+}
+
+const float* normed(const Norm& norm, const float* x, int size, float* out) {
+  return norm.width ? norm.apply(x, norm.width, out + round_up(size, kGroup)) : x;
+}
+
+}  // namespace
+
+void Heads::query(int row, int head, int size, float* out) const {
+  if (absorbed.data) {
+    const float* end = queries.row(row) + (head + 1) * (queries.width / count);
+    join(*this, row, absorbed.row(row) + head * (size - angles.width), end - angles.width, size, out);
+  } else {
+    join(*this, row, nullptr, normed(query_norm, queries.row(row) + head * size, size, out), size, out);
+  }
+}
+
+void Heads::key(int row, int head, int size, float* out) const {
+  const float *stored = keys.row(row) + head * size, *x = normed(key_norm, stored, size, out);
+  join(*this, row, x, absorbed.data ? stored + size - angles.width : x, size, out);
+}
+
+void rotary_angles(Device& device, const Batch& batch, const std::vector<float>& frequencies, float scale,
+                   Tensor output) {
+  constexpr int kRun = 32;
+  int rows = int(batch.rows.size()), half = int(frequencies.size());
+  device.pool.run(ceil_div(rows, kRun), [&](int task, int) {
+    for (int r = task * kRun; r < std::min(rows, (task + 1) * kRun); ++r) {
+      float *out = output.row(r), position = float(batch.rows[r].position);
+      // The angle is rounded to float32, as it was when the model was trained.
+      for (int i = 0; i < half; ++i) cos_sin(position * frequencies[i], out[i], out[half + i]);
+      for (int i = 0; i < 2 * half; ++i) out[i] *= scale;
+    }
+  });
+}
+
+}  // namespace isoserve

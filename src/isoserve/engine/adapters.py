@@ -1,0 +1,39 @@
+"""The adapters that an engine holds, by the digest of their content."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from isoserve.backends.base import Adapter
+from isoserve.config import Config
+from isoserve.errors import SetupError, reading_model
+from isoserve.weights.adapters import LowRank, read_adapter
+
+
+class Adapters:
+    def __init__(self, config: Config, attach: Callable[[Mapping[str, LowRank]], Adapter]) -> None:
+        self._config, self._attach = config, attach
+        self._loaded: dict[str, Adapter] = {}
+        self._loads: Counter[str] = Counter()
+
+    def find(self, digest: str) -> Adapter | None:
+        return self._loaded.get(digest)
+
+    @reading_model()
+    def load(self, folder: str) -> str:
+        if not self._config.enable_lora:
+            raise SetupError("Adapters are off; start with --enable-lora.")
+        try:
+            digest, factors = read_adapter(Path(folder), self._config.max_lora_rank)
+            if digest not in self._loaded:
+                self._loaded[digest] = self._attach(factors)
+        except MemoryError as error:
+            raise SetupError("There is too little memory for this adapter; unload another.") from error
+        self._loads[digest] += 1
+        return digest
+
+    def unload(self, digest: str) -> None:
+        self._loads[digest] -= 1
+        if self._loads[digest] <= 0:
+            del self._loads[digest]
+            self._loaded.pop(digest, None)

@@ -1,0 +1,168 @@
+"""DeepSeek V2 and V3: latent attention, and shared and routed experts."""
+
+import math
+import re
+from typing import Any, Literal
+
+from isoserve.backends.base import CacheDtype, CacheShape, Norm, Operations, Routing, Tensor
+from isoserve.models import llama
+from isoserve.models.base import Count, Length, Positive, Size
+from isoserve.models.blocks import Experts, GatedMlp, Mixer, Mlp
+from isoserve.weights.loader import Loader
+
+# The latents' norms don't take the config's.
+_LATENT_EPSILON = 1e-6
+
+
+class Shape(llama.Shape, kw_only=True):
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+
+    first_k_dense_replace: Count = 0
+    moe_layer_freq: Size = 1
+    moe_intermediate_size: Size
+    n_routed_experts: Size
+    n_shared_experts: Count | None = 2
+    num_experts_per_tok: Size
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    n_group: Size = 1
+    topk_group: Size = 1
+    norm_topk_prob: bool = False
+    routed_scaling_factor: Positive = 1.0
+    num_nextn_predict_layers: Count = 0
+
+    def __post_init__(self) -> None:
+        # Only this much of a head rotates.
+        self.head_dim = self.qk_rope_head_dim
+        super().__post_init__()
+        if self.topk_method == "greedy":
+            self.n_group = self.topk_group = 1
+        size, uneven = divmod(self.n_routed_experts, self.n_group)
+        if uneven or self.topk_group > self.n_group or self.topk_group * size < self.num_experts_per_tok:
+            raise ValueError("n_group and topk_group don't fit n_routed_experts and num_experts_per_tok")
+
+    def experts(self) -> tuple[int, int, int]:
+        return self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size
+
+
+class ShapeV3(Shape, kw_only=True):
+    max_position_embeddings: Length = 4096
+    first_k_dense_replace: Count = 3
+    n_shared_experts: Count | None = 1
+    scoring_func: Literal["softmax", "sigmoid"] = "sigmoid"
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "noaux_tc"
+    n_group: Size = 8
+    topk_group: Size = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 2.5
+    num_nextn_predict_layers: Count = 1
+
+
+class LatentAttention:
+    """The absorbed form: queries move into the latent's space, so the cache holds one key for all heads."""
+
+    def __init__(self, loader: Loader, name: str, shape: Shape, sharpness: float) -> None:
+        width, heads, latent, bias = (
+            shape.hidden_size,
+            shape.num_attention_heads,
+            shape.kv_lora_rank,
+            shape.attention_bias,
+        )
+        query_size = shape.qk_nope_head_dim + shape.qk_rope_head_dim
+        self.shape, self.scale = shape, sharpness / math.sqrt(query_size)
+        self.query_down = None
+        if rank := shape.q_lora_rank:
+            self.query_down = loader.linear({f"{name}.q_a_proj": rank}, width, bias=bias)
+            self.query_norm = loader.norm(f"{name}.q_a_layernorm", rank, _LATENT_EPSILON)
+        query = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
+        self.query = loader.linear({query: heads * query_size}, rank or width, bias=False)
+        self.key = loader.linear(
+            {f"{name}.kv_a_proj_with_mqa": latent + shape.qk_rope_head_dim}, width, bias=bias
+        )
+        self.key_norm = loader.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPSILON)
+        self.into, self.out_of = loader.absorbed(
+            f"{name}.kv_b_proj", heads, shape.qk_nope_head_dim, shape.v_head_dim, latent
+        )
+        self.out = loader.linear({f"{name}.o_proj": width}, heads * shape.v_head_dim, bias=bias)
+        self.cache_scale, _ = loader.cache_scales(name)
+
+    def __call__(
+        self, ops: Operations, x: Tensor, norm: Norm, angles: Tensor, layer: int, last: bool
+    ) -> Tensor:
+        if self.query_down:
+            queries = ops.linear(ops.linear(x, self.query_down, norm=norm), self.query, norm=self.query_norm)
+        else:
+            queries = ops.linear(x, self.query, norm=norm)
+        mixed = ops.latent_attention(
+            queries,
+            ops.per_head(queries, self.into),
+            ops.linear(x, self.key, norm=norm),
+            angles,
+            layer=layer,
+            heads=self.shape.num_attention_heads,
+            scale=self.scale,
+            wanted_only=last,
+            norm=self.key_norm,
+            interleaved=self.shape.rope_interleave,
+            cache_scale=self.cache_scale,
+        )
+        return ops.linear(ops.per_head(mixed, self.out_of), self.out, residual=ops.wanted(x) if last else x)
+
+
+class DeepseekV2(llama.Llama):
+    schema: type[Shape] = Shape
+    shape: Shape
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self.row_width += 3 * self.shape.num_attention_heads * self.shape.kv_lora_rank
+
+    def cache_shape(self, dtype: CacheDtype) -> CacheShape:
+        latent = self.shape.kv_lora_rank
+        return CacheShape(
+            self.shape.num_hidden_layers, 1, latent + self.shape.qk_rope_head_dim, dtype, latent
+        )
+
+    def skips(self, tensor: str) -> bool:
+        """The layers for multi-token prediction follow the real ones."""
+        layer = re.match(r"model\.layers\.(\d{1,9})\.", tensor)
+        return bool(
+            layer and 0 <= int(layer[1]) - self.shape.num_hidden_layers < self.shape.num_nextn_predict_layers
+        )
+
+    def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> Mixer:
+        return LatentAttention(loader, f"{name}.self_attn", self.shape, self.rope.sharpness())
+
+    def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> Mlp:
+        shape, width = self.shape, self.shape.hidden_size
+        if layer < shape.first_k_dense_replace or layer % shape.moe_layer_freq:
+            return super().load_mlp(loader, name, layer)
+        (count, chosen, inner), biased = shape.experts(), shape.topk_method == "noaux_tc"
+        routing = Routing(
+            top=chosen,
+            sigmoid=shape.scoring_func == "sigmoid",
+            bias=loader.vector(f"{name}.mlp.gate.e_score_correction_bias", count) if biased else None,
+            groups=shape.n_group,
+            top_groups=shape.topk_group,
+            group_top=min(2, count // shape.n_group) if biased else 1,
+            normalize=shape.norm_topk_prob,
+            scale=shape.routed_scaling_factor,
+        )
+        shared = None
+        if shape.n_shared_experts:
+            wide = inner * shape.n_shared_experts
+            shared = GatedMlp(
+                loader, f"{name}.mlp.shared_experts", width=width, inner=wide, bias=shape.mlp_bias
+            )
+        return Experts(
+            loader, f"{name}.mlp", width=width, inner=inner, count=count, routing=routing, shared=shared
+        )
+
+
+class DeepseekV3(DeepseekV2):
+    schema = ShapeV3

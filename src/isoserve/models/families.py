@@ -1,0 +1,76 @@
+"""From a config to its family."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from isoserve.errors import SetupError
+from isoserve.models.base import Model, parse
+from isoserve.models.deepseek import DeepseekV2, DeepseekV3
+from isoserve.models.gemma3 import Gemma3
+from isoserve.models.llama import Llama
+from isoserve.models.mistral import Mistral
+from isoserve.models.mixtral import Mixtral
+from isoserve.models.qwen2 import Qwen2
+from isoserve.models.qwen3 import Qwen3
+from isoserve.models.qwen3_moe import Qwen3Moe
+
+# By `model_type`: the architecture that generates text, and its class.
+FAMILIES: dict[str, tuple[str, type[Model]]] = {
+    "llama": ("LlamaForCausalLM", Llama),
+    "mistral": ("MistralForCausalLM", Mistral),
+    "mixtral": ("MixtralForCausalLM", Mixtral),
+    "qwen2": ("Qwen2ForCausalLM", Qwen2),
+    "qwen3": ("Qwen3ForCausalLM", Qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", Qwen3Moe),
+    "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
+    "deepseek_v2": ("DeepseekV2ForCausalLM", DeepseekV2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", DeepseekV3),
+}
+# Models that also see images: their architecture, and the usual type of their text part.
+_WRAPPERS = {
+    "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+}
+# A wrapper's word on these counts before its text part's.
+_OUTER = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+
+
+class _Kind(msgspec.Struct):
+    model_type: str = ""
+    architectures: list[str] = []
+    text_config: dict[str, Any] = {}
+
+
+def _check(kind: _Kind, architecture: str) -> None:
+    if kind.architectures and architecture not in kind.architectures:
+        raise SetupError(f"Architecture {kind.architectures[0]!r} isn't supported; use {architecture}.")
+
+
+def text_part(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """The config of the language model inside a wrapper, if `fields` is one."""
+    kind = parse(fields, _Kind)
+    if kind.model_type not in _WRAPPERS:
+        return None
+    architecture, usual = _WRAPPERS[kind.model_type]
+    _check(kind, architecture)
+    outer = {key: fields[key] for key in _OUTER if fields.get(key) is not None}
+    return {"model_type": usual} | kind.text_config | outer
+
+
+def unwrap(name: str) -> str | None:
+    """A wrapper's tensor or module by its name in the text part, or None if it is for images."""
+    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
+        return None
+    return re.sub(r"^model\.language_model\.(model\.)?", "model.", name).removeprefix("language_model.")
+
+
+def family(fields: dict[str, Any]) -> type[Model]:
+    kind = parse(fields, _Kind)
+    if kind.model_type not in FAMILIES:
+        supported = ", ".join([*FAMILIES, *_WRAPPERS])
+        raise SetupError(f"Model type {kind.model_type!r} isn't supported; use one of {supported}.")
+    architecture, found = FAMILIES[kind.model_type]
+    _check(kind, architecture)
+    return found

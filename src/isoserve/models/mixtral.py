@@ -1,0 +1,38 @@
+"""Mixtral: Mistral with experts."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from isoserve.backends.base import Routing
+from isoserve.models import llama, mistral
+from isoserve.models.base import Length, Size
+from isoserve.models.blocks import Experts, Mlp
+from isoserve.weights.loader import Loader
+
+
+class Shape(mistral.Shape):
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
+    sliding_window: Length | None = None
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+    def experts(self) -> tuple[int, int, int]:
+        return self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
+
+
+class Mixtral(llama.Llama):
+    schema = Shape
+    default_theta = 1e6
+
+    def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> Mlp:
+        count, chosen, inner = self.shape.experts()
+        return Experts(
+            loader,
+            f"{name}.block_sparse_moe",
+            width=self.shape.hidden_size,
+            inner=inner,
+            count=count,
+            routing=Routing(top=chosen, normalize=True),
+            names=("w1", "w3", "w2"),
+        )

@@ -1,0 +1,20 @@
+"""Qwen3: each query and key is normed before its rotation."""
+
+from typing import Any
+
+from isoserve.models import llama, qwen2
+from isoserve.models.base import Size
+from isoserve.models.blocks import Mixer
+from isoserve.weights.loader import Loader
+
+
+class Shape(qwen2.Shape):
+    head_dim: Size = 128
+
+
+class Qwen3(llama.Llama):
+    schema: type[llama.Shape] = Shape
+
+    def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> Mixer:
+        norms = self.load_head_norms(loader, f"{name}.self_attn")
+        return super().load_attention(loader, name, layer, norms=norms)

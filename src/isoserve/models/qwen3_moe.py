@@ -1,0 +1,46 @@
+"""Qwen3 with experts."""
+
+from typing import Any
+
+from isoserve.backends.base import Routing
+from isoserve.models import qwen2, qwen3
+from isoserve.models.base import Size
+from isoserve.models.blocks import Experts, Mlp
+from isoserve.weights.loader import Loader
+
+
+class Shape(qwen2.Shape):
+    num_key_value_heads: Size = 4
+    num_experts: Size = 128
+    # transformers 5 saves num_experts under this name.
+    num_local_experts: Size | None = None
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def experts(self) -> tuple[int, int, int]:
+        return (
+            self.num_local_experts or self.num_experts,
+            self.num_experts_per_tok,
+            self.moe_intermediate_size,
+        )
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+
+class Qwen3Moe(qwen3.Qwen3):
+    schema = Shape
+    shape: Shape
+
+    def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> Mlp:
+        shape = self.shape
+        if layer in shape.mlp_only_layers or (layer + 1) % shape.decoder_sparse_step:
+            return super().load_mlp(loader, name, layer)
+        count, chosen, inner = shape.experts()
+        routing = Routing(top=chosen, normalize=shape.norm_topk_prob)
+        return Experts(
+            loader, f"{name}.mlp", width=shape.hidden_size, inner=inner, count=count, routing=routing
+        )

@@ -1,0 +1,76 @@
+"""A loader that reads nothing, and counts what a model asks for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isoserve.backends.base import Activation, Dtype, Format, Linear
+from isoserve.backends.stored import NF4_SPAN
+from isoserve.weights.formats.base import Layout, Scheme
+from isoserve.weights.loader import Loader, table_format
+
+# bfloat16 is counted whole: how far it compresses depends on the weights and the processor.
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}
+_LAYOUTS = {"fp8": Layout("float8", None), "nf4": Layout("table", NF4_SPAN)}
+
+
+@dataclass(frozen=True)
+class _Counted:
+    bytes: int
+
+
+class Tally(Loader):
+    def __init__(self, format: Format, dtype: Dtype, scheme: Scheme | None = None) -> None:
+        self.format, self.dtype, self.scheme = format, dtype, scheme
+        self.bytes = self.parameters = 0
+
+    def _count(self, outputs: int, inputs: int, format: Format, layout: Layout | None = None) -> Linear:
+        if layout := layout or _LAYOUTS.get(format):
+            bits = (8 if layout.code in ("float8", "int8") else 4) + 32 / (layout.span or inputs)
+        else:
+            bits = _BITS[format]
+        counted = _Counted(int(outputs * inputs * bits / 8))
+        self.parameters += outputs * inputs
+        self.bytes += counted.bytes
+        return counted
+
+    def _layout(self, module: str) -> Layout | None:
+        return self.scheme.layout(module) if self.scheme else None
+
+    def vector(self, name: str, width: int) -> NDArray[np.float32]:
+        self._count(1, width, "float32")
+        return np.empty(0, np.float32)
+
+    def linear(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Linear:
+        rows = sum(outputs.values())
+        self._count(rows, bias, "float32")
+        return self._count(rows, inputs, self.format, self._layout(next(iter(outputs))))
+
+    def router(self, name: str, experts: int, inputs: int) -> Linear:
+        return self._count(experts, inputs, "float32")
+
+    def absorbed(
+        self, name: str, heads: int, key_size: int, value_size: int, latent: int
+    ) -> tuple[list[Linear], list[Linear]]:
+        self._count(heads * (key_size + value_size), latent, self.dtype)
+        return [], []
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        return 1.0, 1.0
+
+    def embedding_and_head(
+        self, embedding: str, head: str, vocabulary: int, width: int, *, tied: bool
+    ) -> tuple[Linear, Linear]:
+        format = table_format(self.format, self.dtype)
+        table = self._count(vocabulary, width, format)
+        return table, table if tied else self._count(vocabulary, width, format, self._layout(head))
