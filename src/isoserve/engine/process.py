@@ -152,8 +152,6 @@ def _load_adapter(engine: "Engine", folder: str) -> AdapterLoaded:
     except SetupError as error:
         # The message may quote the adapter's files, which needn't be valid Unicode.
         return AdapterLoaded(None, str(error).encode(errors="replace").decode())
-    except MemoryError:
-        return AdapterLoaded(None, "There is too little memory for this adapter; unload another.")
 
 
 def _follow_parent(folder: str) -> None:
