@@ -6,12 +6,24 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from front.harness import EXACT, HELLO, Server, bits
 
 CHAT = "/v1/chat/completions"
 TOPICS = ["planets", "primes", "rivers", "bread", "owls", "chess", "rain", "violins", "trains", "salt"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """PyTorch's threads spin as they wait for each other, which is slow beside a server."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def together(work, items):
@@ -131,13 +143,12 @@ def test_a_shared_prefix_of_any_length_never_leaks_the_rest(tiny):
         assert bits(reply["choices"][0]) == bits(cold)
 
 
-def test_large_messages_from_the_engine_arrive_whole(tiny):
+def test_large_messages_from_the_engine_arrive_whole(narrow_model):
     fields = {"max_tokens": 2, "prompt_logprobs": 20, "seed": 0, **EXACT}
     prompts = [list(range(first, first + 500)) for first in range(1000, 1016)]
-    restarts = tiny.metric("isoserve:engine_restarts_total")
 
     def ask(client):
-        with tiny.send_only(prompt=prompts[client % 16], **fields) as connection:
+        with server.send_only(prompt=prompts[client % 16], **fields) as connection:
             response = http.client.HTTPResponse(connection)
             response.begin()
             pieces = []
@@ -146,9 +157,17 @@ def test_large_messages_from_the_engine_arrive_whole(tiny):
                 time.sleep(0.02 if client % 3 == 0 else 0)
         return b"".join(pieces)
 
-    replies = together(ask, range(64))
-    for number, prompt in enumerate(prompts):
-        cold = tiny.cold(prompt, **fields)
-        assert len(cold["prompt_logprobs"]) == 500
-        assert all(json.loads(reply)["choices"] == [cold] for reply in replies[number::16])
-    assert tiny.metric("isoserve:engine_restarts_total") == restarts
+    def choices(body):
+        """As sent, since parsing a megabyte takes longer than making it."""
+        return bytes(msgspec.json.decode(body, type=dict[str, msgspec.Raw])["choices"])
+
+    with Server(*narrow_model) as server:
+        replies = together(ask, range(64))
+        for number in range(16):
+            server.empty_cache()
+            cold = choices(
+                server.http.post("/v1/completions", json={"prompt": prompts[number]} | fields).content
+            )
+            assert len(msgspec.json.decode(cold)[0]["prompt_logprobs"]) == 500
+            assert all(choices(reply) == cold for reply in replies[number::16])
+        assert server.metric("isoserve:engine_restarts_total") == 0

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -179,29 +180,31 @@ def test_environment(monkeypatch):
     assert parse("m --api-key typed").server.api_key == ("typed",)
 
 
-def fails(*arguments: str) -> str:
-    result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=60)
+def fails(port: int, *arguments: str) -> str:
+    command = [*COMMAND, "serve", "--host", "127.0.0.1", "--port", str(port), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     return line
 
 
 def test_setup_failures_are_one_line(tiny_model, tmp_path, monkeypatch):
-    serve = ("serve", "--host", "127.0.0.1", "--port")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "choose another --port" in fails(*serve, str(taken.getsockname()[1]), tiny_model)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert "check the name" in fails(*serve, "0", "nobody/no-such-model")
-    assert "--chat-template" in fails(*serve, "0", tiny_model, "--chat-template", "{% if %}")
-    assert "no tokenizer files" in fails(*serve, "0", str(tmp_path))
-    assert "TLS" in fails(*serve, "0", tiny_model, "--ssl-certfile", str(tmp_path / "none.pem"))
-
-    broken = Path(shutil.copytree(tiny_model, tmp_path / "broken"))
-    (weights,) = broken.glob("*.safetensors")
-    weights.write_bytes(weights.read_bytes()[:1000])
-    assert weights.name in fails(*serve, "0", str(broken))
-    (broken / "generation_config.json").write_text(json.dumps({"temperature": 9}))
-    assert "--override-generation-config" in fails(*serve, "0", str(broken))
+    cut, hot = (Path(shutil.copytree(tiny_model, tmp_path / name)) for name in ("cut", "hot"))
+    (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:1000])
+    (hot / "generation_config.json").write_text(json.dumps({"temperature": 9}))
+    with socket.create_server(("127.0.0.1", 0)) as taken, ThreadPoolExecutor(2) as pool:
+        cases = {
+            "choose another --port": (taken.getsockname()[1], tiny_model),
+            "check the name": (0, "nobody/no-such-model"),
+            "--chat-template": (0, tiny_model, "--chat-template", "{% if %}"),
+            "no tokenizer files": (0, str(tmp_path)),
+            "TLS": (0, tiny_model, "--ssl-certfile", str(tmp_path / "none.pem")),
+            "model.safetensors": (0, str(cut)),
+            "--override-generation-config": (0, str(hot)),
+        }
+        for said, line in zip(cases, pool.map(lambda case: fails(*case), cases.values()), strict=True):
+            assert said in line
 
 
 def test_importing_the_package_is_light():

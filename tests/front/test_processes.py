@@ -33,6 +33,18 @@ def test_a_stream_outlives_its_engine(tiny, blow):
     assert tiny.metric("isoserve:engine_restarts_total") == restarts + 1
 
 
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+@pytest.fixture(scope="module")
+def idle(tiny):
+    """Starts the shared server's idle spell, which passes while the next tests run servers of their own."""
+    tiny.complete("a")
+    processes = psutil.Process(tiny.process.pid), tiny.engine()
+    return time.monotonic(), processes, cpu_seconds(processes)
+
+
 CRASH = """
 import os, sys
 if "isoserve.engine.process" in sys.orig_argv:
@@ -42,6 +54,7 @@ if "isoserve.engine.process" in sys.orig_argv:
 """
 
 
+@pytest.mark.usefixtures("idle")
 def test_a_request_that_keeps_killing_the_engine_fails_alone(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CRASH)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
@@ -105,9 +118,9 @@ def test_a_second_interrupt_ends_open_requests(tiny_model):
         assert "Traceback" not in server.log
 
 
-def test_memory_levels_off(tiny_model):
+def test_memory_levels_off(narrow_model):
     # A new server, since one that has had large requests has freed memory for a leak to hide in.
-    with Server(tiny_model) as server:
+    with Server(*narrow_model) as server:
         processes = psutil.Process(server.process.pid), server.engine()
 
         def send(batches):
@@ -124,22 +137,23 @@ def test_memory_levels_off(tiny_model):
         assert sum(after) < 400e6
         assert not any("torch" in region.path for process in processes for region in process.memory_maps())
 
-        # Logits for all of these at once would take 1.6 GB.
-        with ThreadPoolExecutor(1) as pool:
-            scored, peak = pool.submit(server.choice, [100] * 8000, prompt_logprobs=1, max_tokens=1), 0
-            while not scored.done():
-                peak = max(peak, processes[1].memory_info().rss)
-                time.sleep(0.01)
-        assert len(scored.result()["prompt_logprobs"]) == 8000
-        assert peak - after[1] < 250e6
 
-
-def test_an_idle_server_uses_no_processor(tiny):
-    tiny.complete("a")
-    processes = psutil.Process(tiny.process.pid), tiny.engine()
-    before = sum(sum(process.cpu_times()[:2]) for process in processes)
-    time.sleep(10)
-    assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1
+def test_an_idle_server_uses_no_processor(tiny, idle):
+    since, processes, before = idle
+    time.sleep(max(0, since + 10 - time.monotonic()))
+    assert cpu_seconds(processes) - before < 0.01 * (time.monotonic() - since)
     start = time.monotonic()
     tiny.complete("a", max_tokens=1)
     assert time.monotonic() - start < 1 and tiny.engine() == processes[1]
+
+
+def test_a_long_prompt_is_scored_in_slices(tiny):
+    # Logits for all of these at once would take 1.6 GB.
+    with ThreadPoolExecutor(1) as pool:
+        engine = tiny.engine()
+        scored, peak = pool.submit(tiny.choice, [100] * 8000, prompt_logprobs=1, max_tokens=1), 0
+        while not scored.done():
+            peak = max(peak, engine.memory_info().rss)
+            time.sleep(0.01)
+    assert len(scored.result()["prompt_logprobs"]) == 8000
+    assert peak < 350e6
