@@ -172,8 +172,9 @@ def gptq(group: int, *, symmetric: bool = False, version: str = "gptq", desc_act
 
     def quantize(module: str, weight: Tensor) -> Result:
         weight, (outputs, inputs) = weight.float(), weight.shape
-        # With no activations to rank the inputs by, their weights' size stands in.
-        order = weight.abs().amax(0).argsort(stable=True) if desc_act else torch.arange(inputs)
+        # Calibration would rank the inputs, alike for modules that share them. A shuffle stands in.
+        shuffle = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
+        order = shuffle if desc_act else torch.arange(inputs)
         g_idx = order.argsort() // (inputs if group == -1 else group)
         scales, zeros = grid(weight[:, order], group, symmetric)
         tensors = pack(weight[:, order], group, scales, zeros).state_dict() | {"g_idx": g_idx.int()}

@@ -1,0 +1,39 @@
+"""An engine computes with exactly the weights that a format's library decodes."""
+
+import numpy as np
+import pytest
+
+from driver import all_scores, start
+from formats.fixtures import FIXTURES, digest, library_digests, model_folder, plain_config, read_matrices
+from toys import tokens, toy_weights, write_toy
+
+PROMPT = tokens(20)
+
+
+def scores(model, **settings):
+    return all_scores(start(model, max_model_len=64, **settings), PROMPT)
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_stored_formats(name, tmp_path):
+    config, matrices = plain_config(name), read_matrices(name)
+    weights = {key: value.astype(np.float32) for key, value in toy_weights(config).items()}
+    for module, matrix in matrices.items():
+        weights[f"{module}.weight"] = np.ascontiguousarray(matrix.float32())
+        assert digest(weights[f"{module}.weight"]) == library_digests(name)[module]
+    expected = scores(write_toy(tmp_path, config, weights), dtype="float32")
+    wide, narrow = (np.abs(scores(model_folder(name), dtype=each) - expected) for each in ("float32", "auto"))
+    # Integer kernels round their inputs to 8 bits. The rest round only the cache, to the dtype.
+    integers = any(matrix.code.startswith("int") for matrix in matrices.values())
+    assert narrow.mean() < (0.05 if integers else 0.015)
+    if name == "ct-w8a8":
+        assert wide.mean() < 0.05
+    else:
+        # Shuffled columns are summed in another order.
+        assert wide.max() <= (2e-5 if name == "gptq-desc-act" else 0)
+
+
+@pytest.mark.parametrize(("quantization", "name"), [("fp8", "fp8-channel"), ("bitsandbytes", "nf4")])
+def test_quantizing_on_load_matches_the_library(quantization, name, tmp_path):
+    on_load = scores(write_toy(tmp_path, plain_config(name)), dtype="float32", quantization=quantization)
+    assert np.array_equal(on_load, scores(model_folder(name), dtype="float32"))
