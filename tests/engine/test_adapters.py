@@ -82,6 +82,24 @@ def test_adapting_a_tied_head_leaves_the_embedding(wide_model, tmp_path):
     assert np.abs(scores(engine, engine.load_adapter(str(tmp_path))) - expected).max() < 1e-3
 
 
+def test_adapting_latent_attention(tmp_path):
+    """`kv_b_proj` is never multiplied as it is stored, so its factors have to be taken apart too."""
+    import torch
+    from transformers import AutoModelForCausalLM, DeepseekV3Config
+
+    config = DeepseekV3Config(
+        vocab_size=208, hidden_size=64, intermediate_size=96, num_hidden_layers=2, first_k_dense_replace=2,
+        num_attention_heads=4, num_key_value_heads=4, kv_lora_rank=32, q_lora_rank=24, qk_rope_head_dim=8,
+        qk_nope_head_dim=16, v_head_dim=12, initializer_range=0.15,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(model := str(tmp_path / "model"))
+    modules = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    expected = adapt(model, tmp_path, target_modules=modules)
+    engine = start(model, dtype="float32", enable_lora=True)
+    assert np.abs(scores(engine, engine.load_adapter(str(tmp_path))) - expected).max() < 1e-3
+
+
 @pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantization": "int4"}])
 def test_adapters_share_a_batch_and_keep_their_bits(odd_model, adapters, settings):
     alone = start(odd_model, enable_lora=True, **settings)
