@@ -1,4 +1,4 @@
-"""The arithmetic `cpu-1`, short and slow. The kernels must equal it bit for bit."""
+"""The operations of the arithmetic `cpu-1`, short and slow. The kernels must equal them bit for bit."""
 
 import ml_dtypes  # noqa: F401
 import numpy as np
@@ -8,17 +8,23 @@ GROUP, PAGE, STRIPES = 32, 16, 8
 
 
 def fma(a, b, c):
-    """Rounds once: the float64 sum is first rounded to odd, which a second rounding can't spoil."""
-    product, c = np.float64(a) * np.float64(b), np.float64(c)
-    total = product + c
-    part = total - product
-    error = (product - (total - part)) + (c - part)
-    nudge = (error != 0) & (np.asarray(total).view(np.int64) % 2 == 0)
-    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total).astype(f32)
+    """Rounds once. Only a float64 sum that lands on a tie could round twice, so it moves toward its error."""
+    product = np.multiply(a, b, dtype=np.float64)
+    total = np.asarray(product + c)
+    ties = total.view(np.int64) & (2**29 - 1) == 2**28
+    if ties.any():
+        part = total - product
+        error = (product - (total - part)) + (c - part)
+        np.nextafter(total, np.copysign(np.inf, error), out=total, where=ties & (error != 0))
+    return total.astype(f32)
 
 
 def rounded(x, dtype):
     return x.astype(dtype).astype(f32)
+
+
+def float8(x):
+    return rounded(np.clip(x, -448, 448), "float8_e4m3fn")
 
 
 def padded(x, multiple):
@@ -59,9 +65,11 @@ def chain(x, weights, dtype):
     """x @ weights.T. In bfloat16 the input is rounded too, and each pair is taken odd element first."""
     pairs = dtype == "bfloat16"
     x, weights = padded(rounded(x, dtype) if pairs else x, 2), padded(rounded(weights, dtype), 2)
-    total = np.zeros((*x.shape[:-1], len(weights)), f32)
+    total, columns = np.zeros((*x.shape[:-1], len(weights)), f32), weights.T.copy()
     for k in range(x.shape[-1]):
-        total = fma(x[..., k ^ pairs, None], weights[:, k ^ pairs], total)
+        a, b = x[..., k ^ pairs, None], columns[k ^ pairs]
+        # A product of two bfloat16 is exact in float32.
+        total = a * b + total if pairs else fma(a, b, total)
     return total
 
 
@@ -75,7 +83,7 @@ def inverse(scale, top=1):
 
 def quantize(weights, format):
     """Levels and bfloat16 scales: of nine trial scales, each refitted, the one with the least error."""
-    half, w = 128 if format == "int8" else 8, groups(weights)
+    half, w = 128 if format == "int8" else 8, np.moveaxis(groups(weights), -1, 0).copy()
 
     def levels(scale):
         return np.clip(np.rint(w * inverse(scale)), -half, half - 1)
@@ -83,22 +91,36 @@ def quantize(weights, format):
     def dot(a, b):
         total = f32(0)
         for k in range(GROUP):
-            total = fma(a[..., k : k + 1], b[..., k : k + 1], total)
+            total = fma(a[k], b[k], total)
         return total
 
-    peak = np.take_along_axis(w, abs(w).argmax(-1, keepdims=True), -1)
+    peak = np.take_along_axis(w, abs(w).argmax(0, keepdims=True), 0)
     best, least = f32(0), np.inf
     for trial in range(-4, 5):
         q = levels(peak / -f32(half + (trial / 2 - 1.5 if half > 8 else trial / 4)))
-        scale = rounded(dot(q, w) / np.maximum(dot(q, q), 1), "bfloat16")
+        scale = rounded(dot(q, w) / np.maximum((q * q).sum(0), 1), "bfloat16")
         miss = fma(levels(scale), -scale, w)
         error = dot(miss, miss)
         best, least = np.where(error < least, scale, best), np.minimum(error, least)
-    return levels(best), best
+    return np.moveaxis(levels(best), 0, -1), best[..., None]
 
 
-def quantized_chain(x, weights, format):
-    levels, scales = quantize(weights, format)
+def quantize_fp8(weights):
+    """As the weights that the codes stand for. Each row has a scale."""
+    scales = abs(weights).max(-1, keepdims=True) / f32(448)
+    return float8(weights / scales) * scales
+
+
+def quantize_nf4(weights, table):
+    """Likewise. Each 64 inputs of a row have a scale."""
+    spans = padded(weights, 64).reshape(len(weights), -1, 64)
+    scales = abs(spans).max(-1, keepdims=True)
+    levels = table[np.searchsorted((table[:-1] + table[1:]) / 2, spans * inverse(scales))]
+    return (levels * scales).reshape(len(weights), -1)[:, : weights.shape[1]]
+
+
+def integer_chain(x, levels, scales):
+    """Both are [output, group, input in the group]. The levels are already less their zero points."""
     x = groups(x)
     size = np.maximum(abs(x).max(-1), abs(x[..., ::2] + x[..., 1::2]).max(-1))[..., None]
     inputs, input_scales = np.rint(x * inverse(size, 127)), size * (f32(1) / f32(127))
@@ -113,8 +135,17 @@ def rms_norm(x, weight, epsilon):
     return x * (1 / np.sqrt(row_sum(x, x) / f32(x.shape[-1]) + f32(epsilon))) * weight.astype(f32)
 
 
+def inverse_sigmoid(x):
+    return 1 + exp(np.minimum(-x, f32(60)))
+
+
 def silu(x):
-    return x / (1 + exp(np.minimum(-x, f32(60))))
+    return x / inverse_sigmoid(x)
+
+
+def gelu(x):
+    slope = np.sqrt(8 / np.pi)
+    return x / inverse_sigmoid(x * fma(x * x, f32(0.044715 * slope), f32(slope)))
 
 
 def cos_sin(angle):
@@ -126,10 +157,11 @@ def cos_sin(angle):
     return c.astype(f32), (s * r).astype(f32)
 
 
-def rotate(x, frequencies):
+def rotate(x, frequencies, amplitude=1, interleaved=False):
     """x is [position, head, dimension]."""
     cos, sin = cos_sin(np.arange(len(x), dtype=f32)[:, None, None] * frequencies)
-    a, b = np.split(x, 2, axis=-1)
+    cos, sin = cos * f32(amplitude), sin * f32(amplitude)
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else np.split(x, 2, axis=-1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
@@ -142,54 +174,46 @@ def merge(a, b):
     return top, *(np.where(b[0] == -np.inf, a[i], both[i - 1]) for i in (1, 2))
 
 
-def attend(queries, keys, values, dtype):
+def attend(queries, keys, values, dtype, scale, window=0, cache_scales=(1, 1)):
     """One KV head. The queries are [position, head, dimension]."""
+    key_scale, value_scale = f32(cache_scales if dtype == "fp8" else (1, 1))
+    if dtype == "fp8":
+        keys, values, dtype = float8(keys / key_scale), float8(values / value_scale), "float32"
     positions = np.arange(len(keys))
-    scores = chain(queries, keys, dtype) * f32(1 / np.sqrt(keys.shape[-1]))
-    values, stripes = rounded(values, dtype), []
+    scores = chain(queries, keys, dtype) * (f32(scale) * key_scale)
+    values, stripes, window = rounded(values, dtype), [], window or len(keys)
     for stripe in range(STRIPES):
         own = positions[positions // PAGE % STRIPES == stripe]
-        seen = own <= positions[:, None, None]
+        seen = (own <= positions[:, None, None]) & (own > positions[:, None, None] - window)
         top = np.where(seen, scores[..., own], -np.inf).max(-1, keepdims=True, initial=-np.inf)
         weights = np.where(seen, exp(np.minimum(scores[..., own] - top, 0)), f32(0))
-        mixed = np.zeros_like(queries)
+        mixed = np.zeros((*queries.shape[:2], values.shape[-1]), f32)
         for i, position in enumerate(own):
-            mixed[position:] = fma(weights[position:, :, i, None], values[position], mixed[position:])
+            rows = slice(position, position + window)
+            mixed[rows] = fma(weights[rows, :, i, None], values[position], mixed[rows])
         stripes.append((top, row_sum(weights, 1), mixed))
     for half in (4, 2, 1):
         stripes = [merge(stripes[i], stripes[i + half]) for i in range(half)]
-    return stripes[0][2] / stripes[0][1]
+    return stripes[0][2] / stripes[0][1] * value_scale
 
 
-def llama_logits(config, weights, frequencies, tokens, format):
-    quantized = format in ("int8", "int4")
-    dtype, table_format = ("bfloat16", "int8") if quantized else (format, format)
+def best(values, count):
+    """The indices of each row's largest values, in rising order. Ties go to the lowest."""
+    return np.sort(np.argsort(-values, kind="stable")[:, :count])
 
-    def linear(x, name, format=format):
-        y = (quantized_chain if quantized else chain)(x, weights[f"{name}.weight"], format)
-        return y + weights[f"{name}.bias"].astype(f32) if f"{name}.bias" in weights else y
 
-    def norm(x, name):
-        return rms_norm(x, weights[f"{name}.weight"], config["rms_norm_eps"])
-
-    x = weights["model.embed_tokens.weight"][tokens]
-    x = (
-        np.multiply(*quantize(x, "int8")).reshape(len(x), -1)[:, : x.shape[1]]
-        if quantized
-        else rounded(x, dtype)
-    )
-    for layer in range(config["num_hidden_layers"]):
-        name = f"model.layers.{layer}"
-        normed = norm(x, f"{name}.input_layernorm")
-        q, k, v = (
-            linear(normed, f"{name}.self_attn.{p}_proj").reshape(len(x), -1, config["head_dim"])
-            for p in "qkv"
-        )
-        q, k = np.split(rotate(q, frequencies), k.shape[1], axis=1), rotate(k, frequencies)
-        mixed = np.concatenate([attend(q[h], k[:, h], v[:, h], dtype) for h in range(len(q))], axis=1)
-        x = x + linear(mixed.reshape(len(x), -1), f"{name}.self_attn.o_proj")
-        normed = norm(x, f"{name}.post_attention_layernorm")
-        inner = silu(linear(normed, f"{name}.mlp.gate_proj")) * linear(normed, f"{name}.mlp.up_proj")
-        x = x + linear(inner, f"{name}.mlp.down_proj")
-    head = "lm_head" if "lm_head.weight" in weights else "model.embed_tokens"
-    return linear(norm(x, "model.norm"), head, table_format)
+def route(logits, top, *, sigmoid, bias, groups, top_groups, normalize, scale):
+    """Each row's experts in rising order, and their weights."""
+    if sigmoid:
+        scores = 1 / inverse_sigmoid(logits)
+    else:
+        scores = exp(logits - logits.max(-1, keepdims=True))
+        scores = scores / row_sum(scores, 1)
+    grouped = (scores if bias is None else scores + bias).reshape(len(scores), groups, -1)
+    ranks = np.sort(grouped)[..., -1 if bias is None else -2 :].sum(-1)
+    kept = (best(ranks, top_groups)[..., None] == np.arange(groups)).any(1)
+    experts = best(np.where(kept[..., None], grouped, -np.inf).reshape(scores.shape), top)
+    weights = np.take_along_axis(scores, experts, -1)
+    if normalize:
+        weights = weights / (np.cumsum(weights, -1)[:, -1:] + f32(1e-20))
+    return experts, weights * f32(scale)

@@ -1,11 +1,13 @@
 """Drives an engine directly, and collects replies in a form that compares bit for bit."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from unittest import mock
 
 import numpy as np
 
+from isoserve.backends.cpu import start as cpu
 from isoserve.backends.cpu.kernels import instruction_sets
 from isoserve.config import Config, Speculation
 from isoserve.engine.engine import Engine
@@ -18,7 +20,11 @@ FORMATS = {
     "float32": {"dtype": "float32"},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
+    "fp8": {"quantization": "fp8"},
+    "nf4": {"quantization": "bitsandbytes"},
 }
+# Checking the kernels takes most of a toy's start, and its result never changes.
+cpu._probe = functools.cache(cpu._probe)
 
 
 def start(model, isa="", **settings):
@@ -27,9 +33,11 @@ def start(model, isa="", **settings):
         return Engine(Config(model=model, **settings))
 
 
-def request(id, prompt, max_tokens=8, *, priority=0, cache_salt=None, **sampling):
+def request(id, prompt, max_tokens=8, *, priority=0, cache_salt=None, adapter=None, **sampling):
     sampling = Sampling(max_tokens=max_tokens, **{"logprobs": 2, **sampling})
-    return Request(id=id, prompt=prompt, sampling=sampling, priority=priority, cache_salt=cache_salt)
+    return Request(
+        id=id, prompt=prompt, sampling=sampling, priority=priority, cache_salt=cache_salt, adapter=adapter
+    )
 
 
 @dataclass
@@ -78,8 +86,8 @@ def by_id(logprobs):
     return values
 
 
-def all_scores(engine, prompt):
+def all_scores(engine, prompt, adapter=None):
     """The whole vocabulary's values at each position of a prompt."""
     size = engine.info.vocab_size
-    [reply] = run(engine, [request(0, prompt, 1, logprobs=size, prompt_logprobs=size)])
+    [reply] = run(engine, [request(0, prompt, 1, logprobs=size, prompt_logprobs=size, adapter=adapter)])
     return np.stack([by_id(position) for position in reply.prompt_logprobs + reply.logprobs])

@@ -18,13 +18,19 @@ WIDE = dict(
 )  # fmt: skip
 
 
-def toy_weights(config, seed=0, dtype="bfloat16"):
+def bells(seed):
+    """Gives a function that draws bell-shaped arrays, from a standard deviation and a shape."""
     generator = np.random.PCG64(seed)
 
     def bell(scale, *shape):
         bits = generator.random_raw(int(np.prod(shape))).view(np.int16).reshape(*shape, 4)
         return (bits.sum(axis=-1) * (scale / 37837)).astype(np.float32)
 
+    return bell
+
+
+def toy_weights(config, seed=0, dtype="bfloat16"):
+    bell = bells(seed)
     width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     scale = 1.5 / np.sqrt(width)

@@ -7,10 +7,12 @@ import msgspec
 import pytest
 
 from driver import FORMATS, INSTRUCTION_SETS, Reply, cold, request, run, start
+from formats.fixtures import FIXTURES, model_folder
 from isoserve.config import Speculation
 from isoserve.engine.pages import PagePool
 from isoserve.engine.sequence import Sequence
 from isoserve.request import Stats
+from toy_families import FAMILIES, family_weights, write_adapter, write_family
 from toys import ODD, tokens, toy_config, toy_weights, write_toy
 
 LENGTH = 320
@@ -40,15 +42,20 @@ def spoil_free_pages(engine):
         engine.runner.program.spoil(page)
 
 
-def check_mix(model, draft_model, format, seed, totals):
+def check_mix(model, draft_model, settings, seed, totals, adapters=(), count=20):
     rng = random.Random(seed)
     fixed = {"max_model_len": LENGTH, "logprobs_mode": rng.choice(["raw_logprobs", "processed_logprobs"])}
-    fixed |= FORMATS[format]
-    requests = random_requests(rng, 20)
-    expected = cold(start(model, threads=1, **fixed), requests)
+    fixed |= settings | {"enable_lora": bool(adapters)}
+    # The portable kernels are slow, so they get one short turn.
+    portable = seed == 8
+    requests, alone = random_requests(rng, 8 if portable else count), start(model, threads=1, **fixed)
+    if adapters:
+        names = [None, *map(alone.load_adapter, adapters)]
+        requests = [msgspec.structs.replace(each, adapter=rng.choice(names)) for each in requests]
+    expected = cold(alone, requests)
+    assert all(reply.finish_reason != "error" for reply in expected)
     speculations = [Speculation("none"), Speculation("ngram"), Speculation("draft_model", draft_model)]
-    # The portable kernels are slow, so they get one turn.
-    isa = "portable" if seed == 8 else rng.choice(INSTRUCTION_SETS[:-1] or ["portable"])
+    isa = "portable" if portable else rng.choice(INSTRUCTION_SETS[:-1] or ["portable"])
     engine = start(
         model,
         isa,
@@ -63,6 +70,8 @@ def check_mix(model, draft_model, format, seed, totals):
         speculation=speculations[seed % 3],
         **fixed,
     )
+    for folder in adapters[::-1]:
+        engine.load_adapter(folder)
     # Guesses are made however little they would pay.
     engine._rows_per_read = 1000
     for page in range(engine.info.pages):
@@ -105,12 +114,72 @@ def draft_model(tmp_path_factory):
     return write_toy(tmp_path_factory.mktemp("draft"), config, weights)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["bfloat16", "float16", "float32", "int8", "int4"])
 def test_any_mix_equals_cold(odd_model, draft_model, format):
     totals, first = Stats(), 100 * list(FORMATS).index(format)
     for seed in range(first, first + (24 if format == "bfloat16" else 9)):
-        check_mix(odd_model, draft_model, format, seed, totals)
+        check_mix(odd_model, draft_model, FORMATS[format], seed, totals)
     assert totals.preemptions and 0 < totals.accepted_tokens < totals.draft_tokens
+
+
+# Windows lie on both sides of a tile, a page and eight pages.
+VARIANTS = {
+    "llama": [{}, {}],
+    "mistral": [{"sliding_window": window} for window in (1, 5, 16, 17, 127, 129, 200)],
+    "mixtral": [{}, {"sliding_window": 13}],
+    "qwen2": [{}, {"use_sliding_window": True}],
+    "qwen3": [{}, {"toy_cache_scales": True}],
+    "qwen3_moe": [{}, {"mlp_only_layers": [0]}, {"fp8_block": (32, 32)}],
+    "gemma3": [{"sliding_window": window} for window in (3, 45, 150)],
+    "deepseek_v2": [{}, {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, {}],
+    "deepseek_v3": [{}, {"toy_cache_scales": True}, {"fp8_block": (32, 32)}, {}],
+}
+TURNS = [(family, changes) for family, variants in VARIANTS.items() for changes in variants]
+CACHES = ["auto", "fp8", "float16", "auto", "float32"]
+
+
+def write_adapters(folder, model):
+    """One for every module, and one of another rank that leaves parts of each fused matrix alone."""
+    some = ["k_proj", "kv_b_proj", "up_proj", "w2", "gate"]
+    return [write_adapter(folder / "all", model), write_adapter(folder / "some", model, 1, 16, some)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_mix_equals_cold_in_every_family(tmp_path, family):
+    totals = Stats()
+    for turn in (turn for turn, each in enumerate(TURNS) if each[0] == family):
+        changes = TURNS[turn][1]
+        model = write_family(tmp_path / "model", family, **changes)
+        # The same but for its last norm, so that it is right only some of the time.
+        config, norm = FAMILIES[family] | changes, "model.norm.weight"
+        weights = family_weights(config) | {norm: family_weights(config, seed=1)[norm]}
+        draft = write_toy(tmp_path / "draft", config, weights)
+        # Formats, caches, adapters and speculations come round at different rates, so their pairings vary.
+        settings = {} if "fp8_block" in changes else list(FORMATS.values())[turn % len(FORMATS)]
+        cache = "fp8" if "toy_cache_scales" in changes else CACHES[turn % len(CACHES)]
+        adapters = write_adapters(tmp_path, model) if turn % 4 != 3 else []
+        check_mix(model, draft, settings | {"kv_cache_dtype": cache}, 1000 + turn, totals, adapters, 12)
+    assert totals.draft_tokens
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_any_mix_equals_cold_in_every_stored_format(tmp_path, name):
+    model, turn = model_folder(name), list(FIXTURES).index(name)
+    settings = {"dtype": "float32" if turn % 4 == 3 else "auto", "kv_cache_dtype": CACHES[turn % len(CACHES)]}
+    check_mix(model, model, settings, 2000 + turn, Stats(), write_adapters(tmp_path, model), 6)
+
+
+def test_the_mix_finds_pages_shared_between_adapters(odd_model, tmp_path, monkeypatch):
+    whole, roots = Sequence.next_key, {}
+
+    def faulty(self):
+        parent, page = whole(self)
+        return roots.setdefault("first", parent) if parent == self.root else parent, page
+
+    monkeypatch.setattr(Sequence, "next_key", faulty)
+    with pytest.raises(AssertionError, match="seed"):
+        for seed in range(8):
+            check_mix(odd_model, odd_model, {}, seed, Stats(), write_adapters(tmp_path, odd_model), 12)
 
 
 def compare_half_a_page(monkeypatch):
@@ -137,7 +206,7 @@ def keep_evicted_pages_findable(monkeypatch):
 
 @pytest.mark.parametrize("plant", [compare_half_a_page, forget_the_parent, keep_evicted_pages_findable])
 def test_the_mix_finds_a_planted_fault(odd_model, draft_model, monkeypatch, plant):
-    check = functools.partial(check_mix, odd_model, draft_model, "bfloat16", totals=Stats())
+    check = functools.partial(check_mix, odd_model, draft_model, {}, totals=Stats())
     sound_cold = cold
 
     def cold_then_plant(*args):

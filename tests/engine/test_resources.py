@@ -1,7 +1,11 @@
 """Memory and cores: what the defaults take, and what is refused."""
 
 import os
+import re
+import sys
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -10,7 +14,7 @@ from isoserve.backends.cpu import machine
 from isoserve.config import Config
 from isoserve.engine.sizing import size_cache
 from isoserve.errors import SetupError
-from toys import tokens
+from toys import WIDE, tokens, toy_config, toy_weights, write_toy
 
 MIB, GIB = 2**20, 2**30
 
@@ -105,3 +109,30 @@ def test_memory_is_committed_as_it_is_used_and_logits_come_in_slices(tiny_model)
     [reply] = run(engine, [request(0, tokens(8000), 1, prompt_logprobs=1)])
     assert len(reply.prompt_logprobs) == 7999
     assert psutil.Process().memory_info().rss - before < 100 * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can reset a process's peak.")
+def test_a_large_tensor_is_not_resident_twice(tmp_path):
+    config = toy_config(WIDE, vocab_size=2**19)
+    table = {"model.embed_tokens.weight": np.zeros((2**19, 192), np.float16)}
+    model = write_toy(tmp_path, config, toy_weights(toy_config(WIDE), dtype="float16") | table)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = psutil.Process().memory_info().rss
+    loaded = start(model, max_model_len=16).info.weight_bytes
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    (tmp_path / "model.safetensors").unlink()
+    assert loaded > 192 * MIB and peak - before < loaded + 128 * MIB
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_terminal_sees_the_load_progress(odd_model, monkeypatch, wanted):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w", encoding="utf-8") as stderr:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        start(odd_model, use_tqdm_on_load=wanted)
+        print("end", file=stderr, flush=True)
+        text = b""
+        while b"end" not in text:
+            text += shown.read(4096)
+    assert (b"Loading weights" in text) == (b"100%" in text) == wanted
