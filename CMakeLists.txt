@@ -3,6 +3,7 @@ project(isoserve LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+option(ISOSERVE_UNITY "Compile each module as one file, which is quicker unless you are editing it" ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
@@ -12,6 +13,7 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 function(add_kernels name)
   set(target _${name})
   nanobind_add_module(${target} NOMINSIZE NB_DOMAIN isoserve_${name} ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${ISOSERVE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   target_compile_definitions(${target} PRIVATE ISOSERVE_MODULE=${target})
   # A contracted a * b + c would round differently from one processor to the next.
   target_compile_options(${target} PRIVATE -O2 -ftree-vectorize -ffp-contract=off -fno-fast-math -fno-math-errno

@@ -1,6 +1,7 @@
 #include "attention.h"
 
 #include "attention_tiles.h"
+#include "stripes.h"
 
 namespace isoserve {
 namespace {
@@ -51,21 +52,6 @@ void store_token(const Attention& op, int row, int head, char* keys, char* value
   }
 }
 
-template <Dtype dtype>
-void store_rows(const Attention& op, Device& device, const Batch& batch) {
-  int rows = int(batch.rows.size()),
-      runs = rows > 2 * kPageTokens ? ceil_div(rows, 2 * kPageTokens) : std::min(rows, 2);
-  device.pool.run(op.cache->heads * runs, [&](int task, int thread) {
-    float* spare = device.local[thread].get<float>(2 * round_up(op.cache->head_size, kGroup));
-    HeadPages pages = op.cache->head(op.layer, task / runs);
-    for (int r = part_start(rows, task % runs, runs), end = part_start(rows, task % runs + 1, runs); r < end; ++r) {
-      const Row& row = batch.rows[r];
-      int page = row.pages[row.position / kPageTokens];
-      store_token<dtype>(op, r, task / runs, pages.keys(page), pages.values(page), row.position % kPageTokens, spare);
-    }
-  });
-}
-
 // `head` is rotated and padded. Lays it out in the order of a score's chain.
 template <Dtype dtype>
 void interleave_query(float* head, int size, float* out) {
@@ -79,14 +65,6 @@ void interleave_query(float* head, int size, float* out) {
     else memcpy(out, head + i, 8);
   }
 }
-
-// What the stripes give one query. Its weighted values follow, as [stripe][padded head].
-struct alignas(kLineBytes) Partials {
-  float maxima[kStripes], sums[kStripes];
-
-  float* values() { return reinterpret_cast<float*>(this + 1); }
-  static int floats(int size) { return sizeof(Partials) / 4 + kStripes * round_up(size, kGroup); }
-};
 
 // Hides all but the first `visible` positions of one query's scores in a page.
 INLINE void hide_tail(float* scores, int visible) {
@@ -123,42 +101,6 @@ INLINE void exponentiate(float* scores, int pages, float* partials, int stride, 
   }
 }
 
-// Merges stripes as ((0,4),(2,6)),((1,5),(3,7)), skipping those with no bit in `used`. Gives the stripe that
-// then holds the result.
-int merge(Partials& partials, unsigned used, int size) {
-  int padded = round_up(size, kGroup), count = 0, holders[kStripes], pairs[2 * kStripes];
-  float *maxima = partials.maxima, *values = partials.values();
-  UNROLL for (int stripe = 0; stripe < kStripes; ++stripe) holders[stripe] = used >> stripe & 1 ? stripe : -1;
-  // The factors depend only on the maxima, so one pass of exp gives them all.
-  float factors[2 * kStripes] = {};
-  UNROLL for (int half = kStripes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) {
-      int a = holders[i], b = holders[i + half];
-      if (a < 0) holders[i] = b;
-      if (a < 0 || b < 0) continue;
-      float top = maxima[a] > maxima[b] ? maxima[a] : maxima[b];
-      for (int stripe : {a, b}) pairs[count] = stripe, factors[count++] = maxima[stripe] - top;
-      maxima[a] = top;
-    }
-  }
-  for (int i = 0; i < count; i += kLanes) store(factors + i, exp(load<F>(factors + i)));
-  for (int pair = 0; pair < count; pair += 2) {
-    int a = pairs[pair], b = pairs[pair + 1];
-    F left = splat(factors[pair]), right = splat(factors[pair + 1]);
-    partials.sums[a] = fma(splat(partials.sums[b]), right, partials.sums[a] * left)[0];
-    for (int i = 0; i < round_up(size, 2 * kLanes); i += kLanes)
-      store(values + a * padded + i, fma(load<F>(values + b * padded + i), right, load<F>(values + a * padded + i) * left));
-  }
-  return holders[0];
-}
-
-// The stripes that hold any position that a query sees.
-unsigned stripes_of(const AttentionPlan::Query& query) {
-  int first = query.hidden / kPageTokens, pages = std::min(kStripes, ceil_div(query.visible, kPageTokens) - first);
-  unsigned run = ((1u << pages) - 1) << first % kStripes;
-  return (run | run >> kStripes) & ((1u << kStripes) - 1);
-}
-
 template <Dtype dtype>
 constexpr auto kScorers = for_each_height<kTileRows>([]<int Rows>() { return &score_tile<dtype, Rows>; });
 template <Dtype dtype>
@@ -181,13 +123,39 @@ void score_latents(const Stretch& stretch, int rows, const float* queries, float
   }
 }
 
-template <Dtype dtype>
-struct Task {
-  static constexpr float kGain = dtype == Dtype::kFloat8 ? kFloat8Gain : 1;
+// All that depends on the cache's dtype.
+struct CacheKernels {
+  decltype(&store_token<Dtype::kFloat32>) store;
+  decltype(&interleave_query<Dtype::kFloat32>) interleave;
+  decltype(&score_latents<Dtype::kFloat32>) score_latent;
+  decltype(kScorers<Dtype::kFloat32>) scorers;
+  decltype(kWeighers<Dtype::kFloat32>) weighers;
+};
 
+template <Dtype dtype>
+constexpr CacheKernels kKernelsOf = {store_token<dtype>, interleave_query<dtype>, score_latents<dtype>, kScorers<dtype>, kWeighers<dtype>};
+constexpr CacheKernels kCacheKernels[] = {kKernelsOf<Dtype::kFloat32>, kKernelsOf<Dtype::kFloat16>, kKernelsOf<Dtype::kBfloat16>, kKernelsOf<Dtype::kFloat8>};
+
+void store_rows(const Attention& op, Device& device, const Batch& batch) {
+  int rows = int(batch.rows.size()),
+      runs = rows > 2 * kPageTokens ? ceil_div(rows, 2 * kPageTokens) : std::min(rows, 2);
+  device.pool.run(op.cache->heads * runs, [&](int task, int thread) {
+    float* spare = device.local[thread].get<float>(2 * round_up(op.cache->head_size, kGroup));
+    HeadPages pages = op.cache->head(op.layer, task / runs);
+    for (int r = part_start(rows, task % runs, runs), end = part_start(rows, task % runs + 1, runs); r < end; ++r) {
+      const Row& row = batch.rows[r];
+      if (!op.cache->holds(row.position / kPageTokens)) continue;
+      int page = row.pages[row.position / kPageTokens];
+      kCacheKernels[int(op.cache->dtype)].store(op, r, task / runs, pages.keys(page), pages.values(page), row.position % kPageTokens, spare);
+    }
+  });
+}
+
+struct Task {
   const Attention& op;
   const AttentionPlan& plan;
   int head, first_tile, end_tile;
+  const CacheKernels& kernels = kCacheKernels[int(op.cache->dtype)];
   int size = op.cache->head_size, value_size = op.cache->value_size(), stride = Partials::floats(value_size);
   int first_query = plan.tiles[first_tile].first;
   int end_query = plan.tiles[end_tile - 1].first + plan.tiles[end_tile - 1].count;
@@ -202,7 +170,7 @@ struct Task {
     int longest = 0, padded = round_up(size, kGroup), tile_floats = kTileRows * padded;
     for (int q = first_query; q < end_query; ++q) longest = std::max(longest, plan.queries[q].visible);
     end_stripe = std::min(end_stripe, ceil_div(longest, kPageTokens));
-    if (first_stripe >= end_stripe) return partials;
+    if (first_stripe >= end_stripe || (partials && !op.cache->holds(first_stripe))) return partials;
     int score_floats = ceil_div(longest, kPageTokens * kStripes) * kPageScores, tiles = end_tile - first_tile;
     int spare_floats = 2 * padded * (op.cache->latent ? kPageTokens : 1);
     float* spare = scratch.get<float>(spare_floats + score_floats + tiles * (tile_floats + kTileRows * stride));
@@ -216,10 +184,10 @@ struct Task {
     for (int q = first_query; q < end_query; ++q) {
       int index = q - first_query, height = plan.tiles[0].count;
       op.heads.query(plan.queries[q].row, first_head + plan.queries[q].head, size, spare);
-      interleave_query<dtype>(spare, size, queries + index / height * tile_floats + index % height * 2);
+      kernels.interleave(spare, size, queries + index / height * tile_floats + index % height * 2);
     }
     for (int stripe = first_stripe; stripe < end_stripe; ++stripe)
-      for (int t = 0; t < tiles; ++t)
+      for (int t = 0; op.cache->holds(stripe) && t < tiles; ++t)
         attend_tile(plan.tiles[first_tile + t], pages, stripe, queries + t * tile_floats, scores, partials, spare);
     return partials;
   }
@@ -238,9 +206,9 @@ struct Task {
     each_segment([&](const auto& segment, bool in_stripe) {
       if (!in_stripe) return;
       if (segment.opens) stretch.from -= stretch.from % kPageTokens;
-      float scale = op.scale * op.key_scale * kGain, *own = scores + segment.first * kPageTokens;
-      if (op.cache->latent) score_latents<dtype>(stretch, segment.count, queries + 2 * segment.first, scale, own, spare);
-      else kScorers<dtype>[segment.count - 1](stretch, queries + 2 * segment.first, scale, own);
+      float scale = op.scale * op.key_scale * op.cache->gain(), *own = scores + segment.first * kPageTokens;
+      if (op.cache->latent) kernels.score_latent(stretch, segment.count, queries + 2 * segment.first, scale, own, spare);
+      else kernels.scorers[segment.count - 1](stretch, queries + 2 * segment.first, scale, own);
     });
     // Each query's pages in this stripe, from the first to the end.
     std::pair<int, int> seen[kTileRows];
@@ -266,67 +234,88 @@ struct Task {
     }
     each_segment([&](const auto& segment, bool in_stripe) {
       // A query's first segment also starts its chains, which a later one may need.
-      if (in_stripe || !segment.from) kWeighers<dtype>[segment.count - 1](stretch, scores + segment.first * kPageTokens, values_of(segment.first), stride);
+      if (in_stripe || !segment.from) kernels.weighers[segment.count - 1](stretch, scores + segment.first * kPageTokens, values_of(segment.first), stride);
     });
   }
 
   void finish(float* all) const {
-    constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
+    const Cache& cache = *op.cache;
+    unsigned held = 255 / ((1 << cache.parts) - 1) << cache.part;
     for (int q = first_query; q < end_query; ++q) {
       const auto& query = plan.queries[q];
       Partials& partials = partials_of(all, q);
-      int stripe = merge(partials, stripes_of(query), value_size), whole = value_size / kLanes * kLanes;
-      float *values = partials.values() + stripe * round_up(value_size, kGroup), sum = partials.sums[stripe], scale = op.value_scale * kGain;
+      unsigned used = stripes_of(query.hidden, query.visible) & held;
+      float* out = op.output.row(query.output) + (first_head + query.head) * (cache.parts > 1 ? piece_width(cache) : value_size);
+      if (!used) continue;
+      int stripe = merge(partials, used, value_size), padded = round_up(value_size, kGroup);
+      float* values = partials.values() + stripe * padded;
       // Latents in bfloat16 were weighed as a vector of even dimensions and one of odd.
-      for (int i = 0; dtype == Dtype::kBfloat16 && i < op.cache->latent; i += 2 * kLanes) {
+      for (int i = 0; cache.dtype == Dtype::kBfloat16 && i < cache.latent; i += 2 * kLanes) {
+        constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
         F even = load<F>(values + i), odd = load<F>(values + i + kLanes);
         store(values + i, zip<0>(even, odd, kEach)), store(values + i + kLanes, zip<kLanes / 2>(even, odd, kEach));
       }
-      float* out = op.output.row(query.output) + (first_head + query.head) * value_size;
-      for (int i = 0; i < whole; i += kLanes) store(out + i, load<F>(values + i) / sum * scale);
-      for (int i = whole; i < value_size; ++i) out[i] = values[i] / sum * scale;
+      if (cache.parts == 1) {
+        conclude(partials, stripe, cache, op.value_scale, out);
+      } else {
+        std::copy_n(values, padded, out);
+        out[padded] = partials.maxima[stripe], out[padded + 1] = partials.sums[stripe];
+      }
     }
   }
 };
 
-template <Dtype dtype>
-void run_attention(const Attention& op, Device& device, const Batch& batch, const AttentionPlan& plan) {
-  store_rows<dtype>(op, device, batch);
-  int tiles = int(plan.tiles.size()), heads = op.cache->heads, enough = 4 * device.pool.threads();
+}  // namespace
+
+void Attention::run(Device& device, const Batch& batch, const AttentionPlan& plan) const {
+  const Attention& op = *this;
+  store_rows(op, device, batch);
+  int tiles = int(plan.tiles.size()), kv_heads = cache->heads, enough = 4 * device.pool.threads();
   if (!tiles) return;
   // Tiles that read the same pages stay in one task, even if its stripes must then be shared out.
   int sharing = 0;
   for (const auto& tile : plan.tiles) sharing += plan.queries[tile.first].shared > kStripes * kPageTokens;
   int runs = std::max(ceil_div(tiles, kTaskTiles), tiles - sharing);
-  if (runs * heads * kStripes < enough) runs = std::min(tiles, ceil_div(enough, heads * kStripes));
+  if (runs * kv_heads * kStripes < enough) runs = std::min(tiles, ceil_div(enough, kv_heads * kStripes));
   auto task_of = [&](int index) {
     int run = index % runs;
-    return Task<dtype>{op, plan, index / runs, part_start(tiles, run, runs), part_start(tiles, run + 1, runs)};
+    return Task{op, plan, index / runs, part_start(tiles, run, runs), part_start(tiles, run + 1, runs)};
   };
-  if (runs * heads >= enough || device.pool.threads() == 1) {
-    device.pool.run(runs * heads, [&](int index, int thread) {
-      Task<dtype> task = task_of(index);
+  if (runs * kv_heads >= enough || device.pool.threads() == 1) {
+    device.pool.run(runs * kv_heads, [&](int index, int thread) {
+      Task task = task_of(index);
       task.finish(task.attend(0, kStripes, nullptr, device.local[thread]));
     });
     return;
   }
   size_t stride = Partials::floats(op.cache->value_size());
-  float* shared = device.shared.get<float>(heads * plan.queries.size() * stride);
-  std::vector<std::atomic<int>> done(runs * heads);
-  device.pool.run(runs * heads * kStripes, [&](int index, int thread) {
-    Task<dtype> task = task_of(index / kStripes);
+  float* shared = device.shared.get<float>(kv_heads * plan.queries.size() * stride);
+  std::vector<std::atomic<int>> done(runs * kv_heads);
+  device.pool.run(runs * kv_heads * kStripes, [&](int index, int thread) {
+    Task task = task_of(index / kStripes);
     float* partials = shared + (task.head * plan.queries.size() + task.first_query) * stride;
     task.attend(index % kStripes, index % kStripes + 1, partials, device.local[thread]);
     if (++done[index / kStripes] == kStripes) task.finish(partials);
   });
 }
 
-}  // namespace
-
-void Attention::run(Device& device, const Batch& batch, const AttentionPlan& plan) const {
-  constexpr decltype(&run_attention<Dtype::kFloat32>) kRuns[] = {
-      run_attention<Dtype::kFloat32>, run_attention<Dtype::kFloat16>, run_attention<Dtype::kBfloat16>, run_attention<Dtype::kFloat8>};
-  kRuns[int(cache->dtype)](*this, device, batch, plan);
+void JoinPieces::run(Device& device, const Batch& batch, bool wanted_only) const {
+  int size = cache->value_size(), padded = round_up(size, kGroup), heads = output.width / size;
+  device.pool.run(batch.count(wanted_only), [&](int r, int thread) {
+    int visible = batch.rows[wanted_only ? batch.wanted[r] : r].position + 1;
+    unsigned used = stripes_of(window ? std::max(0, visible - window) : 0, visible);
+    // Each part takes the place of its lowest stripe.
+    for (int half = kStripes / 2; half >= cache->parts; half /= 2) used = (used | used >> half) & ((1 << half) - 1);
+    auto& partials = *reinterpret_cast<Partials*>(device.local[thread].get<float>(Partials::floats(size)));
+    for (int head = 0; head < heads; ++head) {
+      for (int part = 0; part < cache->parts; ++part) {
+        const float* piece = pieces.row(r) + (part * heads + head) * piece_width(*cache);
+        std::copy_n(piece, padded, partials.values() + part * padded);
+        partials.maxima[part] = piece[padded], partials.sums[part] = piece[padded + 1];
+      }
+      conclude(partials, merge(partials, used, size), *cache, value_scale, output.row(r) + head * size);
+    }
+  });
 }
 
 }  // namespace isoserve

@@ -20,8 +20,13 @@ struct HeadPages {
   static constexpr int kSlab = 32;
   char* base;
   size_t slab_bytes, page_bytes, key_bytes;
+  // Where the cache is divided among 2^shift ranks, a page's low bits name its holder.
+  int shift = 0;
 
-  char* keys(uint32_t page) const { return base + page / kSlab * slab_bytes + page % kSlab * page_bytes; }
+  char* keys(uint32_t page) const {
+    page >>= shift;
+    return base + page / kSlab * slab_bytes + page % kSlab * page_bytes;
+  }
   char* values(uint32_t page) const { return keys(page) + key_bytes; }
 };
 
@@ -32,6 +37,8 @@ struct CacheShape {
   int latent;
 
   int value_size() const { return latent ? latent : head_size; }
+  // What the values that a tile reads must be multiplied by.
+  float gain() const { return dtype == Dtype::kFloat8 ? kFloat8Gain : 1; }
   size_t key_bytes() const { return latent ? 0 : size_t(kPageTokens) * head_size * size_of(dtype); }
   // For one layer and head.
   size_t page_bytes() const {
@@ -40,20 +47,30 @@ struct CacheShape {
 };
 
 struct Cache : CacheShape {
-  Cache(const CacheShape& shape, int pages)
-      : CacheShape(shape), pages(pages), memory(round_up(pages, HeadPages::kSlab) * page_bytes() * layers * heads) {}
+  // It is one of `parts`, and holds the pages and the stripes that equal `part` modulo that.
+  Cache(const CacheShape& shape, int pages, int part, int parts)
+      : CacheShape(shape),
+        pages(pages),
+        part(part),
+        parts(parts),
+        memory(round_up(ceil_div(pages, std::max(parts, 1)), HeadPages::kSlab) * page_bytes() * layers * heads) {
+    require(parts > 0 && kStripes % parts == 0 && part >= 0 && part < parts, "the parts don't divide the stripes");
+  }
 
-  int pages;
+  int pages, part, parts;
   Mapping memory;
+
+  bool holds(int page_or_stripe) const { return (page_or_stripe & (parts - 1)) == part; }
 
   HeadPages head(int layer, int head) const {
     size_t page = page_bytes(), run = page * HeadPages::kSlab;
-    return {memory.data() + (layer * heads + head) * run, layers * heads * run, page, key_bytes()};
+    return {memory.data() + (layer * heads + head) * run, layers * heads * run, page, key_bytes(),
+            std::countr_zero(unsigned(parts))};
   }
 
   // Sets every byte of a page. Tests use it to show that nothing reads what wasn't written.
   void fill(int page, uint8_t byte) {
-    for (int i = 0; i < layers * heads; ++i) memset(head(0, i).keys(page), byte, page_bytes());
+    for (int i = 0; holds(page) && i < layers * heads; ++i) memset(head(0, i).keys(page), byte, page_bytes());
   }
 };
 

@@ -68,7 +68,7 @@ void route(const Routing& routing, const float* logits, int experts, Pick* picks
 
 void Experts::run(Device& device, int rows, const Adapter* const* adapters, const Matrix& next) const {
   if (!rows) return;
-  int experts = int(downs.size()), top = routing.top, total = rows * top;
+  int experts = logits.width, top = routing.top, total = rows * top;
   std::vector<Pick> picks(total);
   device.pool.run(
       rows, [&](int r, int thread) { route(routing, logits.row(r), experts, &picks[r * top], device.local[thread]); });
@@ -82,7 +82,7 @@ void Experts::run(Device& device, int rows, const Adapter* const* adapters, cons
     if (adapters) own_adapters[picks[i].place] = adapters[i / top];
   }
 
-  int inner = downs[0]->inputs;
+  int inner = hidden_width;
   float* space = device.for_experts.get<float>(total * (Tensor::stride_for(inner) + Tensor::stride_for(output.width)));
   Tensor hidden = {space, inner}, results = {hidden.row(total), output.width};
   std::vector<Product> widen, narrow;
@@ -90,10 +90,21 @@ void Experts::run(Device& device, int rows, const Adapter* const* adapters, cons
     int first = starts[e], count = starts[e + 1] - first;
     if (!count) continue;
     const Adapter* const* own = adapters ? &own_adapters[first] : nullptr;
-    widen.push_back({gate_ups[e], count, input, hidden.from_row(first), {}, &norm, &sources[first], own});
-    narrow.push_back({downs[e], count, hidden.from_row(first), results.from_row(first), {}, &kNoNorm, nullptr, own});
+    Tensor own_hidden = hidden.from_row(first);
+    if (!gate_ups.empty())
+      widen.push_back({gate_ups[e],
+                       count,
+                       input,
+                       own_hidden.columns(first_hidden, gate_ups[e]->outputs),
+                       {},
+                       &norm,
+                       &sources[first],
+                       own});
+    if (!downs.empty())
+      narrow.push_back({downs[e], count, own_hidden, results.from_row(first), {}, &kNoNorm, nullptr, own});
   }
-  multiply_adapted(device, widen, *narrow[0].matrix);
+  multiply_adapted(device, widen, narrow.empty() ? next : *narrow[0].matrix);
+  gather.run(hidden, total);
   multiply_adapted(device, narrow, next);
 
   device.pool.run(rows, [&](int r, int) {

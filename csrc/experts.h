@@ -2,6 +2,7 @@
 #pragma once
 
 #include "adapter.h"
+#include "exchange.h"
 
 namespace isoserve {
 
@@ -24,6 +25,9 @@ struct Experts {
   Routing routing;
   Tensor input, logits, output, residual;
   Norm norm;
+  // A rank's matrices give only some columns, or are absent: from `first_hidden` on, and those of `output`.
+  int hidden_width, first_hidden;
+  Gather gather;
 
   void run(Device& device, int rows, const Adapter* const* adapters, const Matrix& next) const;
 };

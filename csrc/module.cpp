@@ -1,6 +1,7 @@
 // The Python module of one instruction set.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
@@ -78,14 +79,26 @@ void take(nb::handle object, const char* name, T& field) {
   field = nb::cast<T>(object.attr(name));
 }
 
+// From Python's Transfer.
+Transfer to_transfer(nb::handle object) {
+  Transfer transfer;
+  take(object, "widest", transfer.widest), take(object, "overlays", transfer.overlays);
+  for (auto [name, routes] : {std::pair("sends", &transfer.sends), {"receives", &transfer.receives}})
+    for (nb::handle route : object.attr(name))
+      routes->push_back({nb::cast<int>(route[0]), nb::cast<int>(route[1]), nb::cast<int>(route[2])});
+  return transfer;
+}
+
 void add_experts(Program& self, std::vector<const Matrix*> gate_ups, std::vector<const Matrix*> downs, nb::handle rule,
-                 Tensor input, Tensor logits, Tensor output, Tensor residual, nb::handle norm, bool wanted) {
+                 Tensor input, Tensor logits, Tensor output, Tensor residual, nb::handle norm, int hidden_width,
+                 int first_hidden, const Gather& gather, bool wanted) {
   Routing r = {};
   take(rule, "top", r.top), take(rule, "sigmoid", r.sigmoid), take(rule, "normalize", r.normalize),
       take(rule, "scale", r.scale);
   take(rule, "groups", r.groups), take(rule, "top_groups", r.top_groups), take(rule, "group_top", r.group_top);
   r.bias = to_vector(nb::cast<Floats>(rule.attr("bias")));
-  self.experts({gate_ups, downs, r, input, logits, output, residual, to_norm(norm)}, wanted);
+  self.experts({gate_ups, downs, r, input, logits, output, residual, to_norm(norm), hidden_width, first_hidden, gather},
+               wanted);
 }
 
 void add_attention(Program& self, const Cache& cache, nb::handle spec, int count, Tensor queries, Tensor keys,
@@ -191,10 +204,31 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .def(nb::init<int, int, int, Dtype, int>())
       .def("page_bytes", &CacheShape::page_bytes);
   nb::class_<Cache>(m, "Cache")
-      .def(nb::init<const CacheShape&, int>())
+      .def(nb::init<const CacheShape&, int, int, int>())
+      .def_prop_ro("piece_width", [](const Cache& self) { return piece_width(self); })
       .def("fill", [](Cache& cache, int page, uint8_t byte) {
         require(page >= 0 && page < cache.pages, "the page is out of range");
         cache.fill(page, byte);
+      });
+
+  nb::class_<Exchange>(m, "Exchange")
+      .def(
+          "__init__",
+          [](Exchange* self, int rank, int ranks, nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> memory,
+             Exchange::Carrier carrier) {
+            require(rank >= 0 && rank < ranks && ranks <= kMaxRanks && memory.size() >= Exchange::bytes_needed(ranks),
+                    "the memory doesn't fit the ranks");
+            new (self) Exchange(rank, ranks, reinterpret_cast<char*>(memory.data()), std::move(carrier));
+          },
+          "rank"_a, "ranks"_a, "memory"_a.noconvert(), "carrier"_a.none(), nb::keep_alive<1, 4>())
+      .def_static("bytes_needed", &Exchange::bytes_needed)
+      .def("abort", &Exchange::abort)
+      .def_ro("collectives", &Exchange::collectives)
+      .def_ro("bytes", &Exchange::bytes);
+  nb::class_<Gather>(m, "Gather")
+      .def(nb::init<>())
+      .def("__init__", [](Gather* self, Exchange& exchange, nb::handle transfer) {
+        new (self) Gather{&exchange, to_transfer(transfer)};
       });
 
   nb::class_<Slots>(m, "Slots")
@@ -206,13 +240,20 @@ NB_MODULE(ISOSERVE_MODULE, m) {
             self->samplers.resize(tokens.shape(0));
           },
           "tokens"_a.noconvert(), "pages"_a.noconvert(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("constrain",
+           [](Slots& self, size_t slot, int position, Array<uint32_t, 2> masks) {
+             Sampler& sampler = self.samplers.at(slot).value();
+             sampler.grammar_position = position, sampler.grammar_masks.resize(masks.shape(0));
+             for (size_t i = 0; i < masks.shape(0); ++i)
+               sampler.grammar_masks[i].assign(&masks(i, 0), &masks(i, 0) + masks.shape(1));
+           })
       .def("bind", bind_slot);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
       .def("tensor", &Program::tensor)
       // The caller keeps matrices and caches alive.
-      .def("embed", &Program::embed)
+      .def("embed", &Program::embed, "table"_a.none(), "first"_a, "vocabulary"_a, "scale"_a, "output"_a)
       .def("angles", &Program::angles)
       .def(
           "linear",
@@ -225,8 +266,22 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .def("experts", add_experts)
       .def("attention", add_attention)
       .def("select_wanted", &Program::select_wanted)
-      .def("sample", [](Program& self, const Matrix& head, Tensor input,
-                        nb::handle norm) { self.sample(head, input, to_norm(norm)); })
+      .def("join_pieces",
+           [](Program& self, const Cache& cache, int window, float value_scale, Tensor pieces, Tensor output,
+              bool wanted) {
+             self.join_pieces({&cache, window, cache.dtype == Dtype::kFloat8 ? value_scale : 1, pieces, output},
+                              wanted);
+           })
+      .def("transfer",
+           [](Program& self, const Gather& how, Tensor from, Tensor to, bool wanted) {
+             require(how.exchange, "there is no other rank");
+             self.transfer(*how.exchange, how.transfer, from, to, wanted);
+           })
+      .def(
+          "sample",
+          [](Program& self, const Matrix* head, int first, Tensor input, nb::handle norm, const Gather& gather,
+             bool chooses) { self.sample(head, first, input, to_norm(norm), gather, chooses); },
+          "head"_a.none(), "first"_a, "input"_a, "norm"_a, "gather"_a, "chooses"_a)
       .def("run", run);
 
   // What this processor can run, best first. Only the portable module is safe to ask.

@@ -1,6 +1,5 @@
 #include "pool.h"
 
-#include <chrono>
 #include <utility>
 
 #if defined(__x86_64__)
@@ -14,7 +13,6 @@ namespace {
 constexpr uint64_t kFlushing = 0x9fc0;  // Flush to zero, denormals are zero, all exceptions masked.
 uint64_t get_mode() { return _mm_getcsr(); }
 void set_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
-void relax() { _mm_pause(); }
 #elif defined(__aarch64__)
 constexpr uint64_t kFlushing = 1 << 24;
 uint64_t get_mode() {
@@ -23,22 +21,13 @@ uint64_t get_mode() {
   return mode;
 }
 void set_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
-void relax() { asm volatile("isb"); }
 #else
 #error "isoserve runs on x86-64 and 64-bit Arm"
 #endif
 
-// Spins through the gap between two operations, offers the core to others through the gap between two
-// steps, and then sleeps.
 void await_change(std::atomic<int>& value, int old) {
-  using namespace std::chrono;
-  for (auto start = steady_clock::now();;) {
-    for (int i = 0; i < 32; ++i, relax())
-      if (value.load(std::memory_order_acquire) != old) return;
-    auto waited = steady_clock::now() - start;
-    if (waited > 500us) return value.wait(old, std::memory_order_acquire);
-    if (waited > 20us) std::this_thread::yield();
-  }
+  if (!spin_until([&] { return value.load(std::memory_order_acquire) != old; }))
+    value.wait(old, std::memory_order_acquire);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <thread>
@@ -21,6 +22,20 @@ class FloatMode {
  private:
   uint64_t saved_;
 };
+
+// Spins through the gap between two operations, and offers the core to others through the gap between two
+// steps. False if it is time to sleep.
+template <class Ready>
+bool spin_until(Ready ready) {
+  using namespace std::chrono;
+  for (auto start = steady_clock::now();;) {
+    for (int i = 0; i < 32; ++i, relax())
+      if (ready()) return true;
+    auto waited = steady_clock::now() - start;
+    if (waited > 500us) return false;
+    if (waited > 20us) std::this_thread::yield();
+  }
+}
 
 class Pool {
  public:

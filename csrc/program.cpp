@@ -18,13 +18,16 @@ Tensor Program::tensor(int width) {
   return {buffers_.emplace_back((max_rows_ * Tensor::stride_for(width) + kGroup) * sizeof(float)).data<float>(), width};
 }
 
-void Program::embed(const Matrix& table, float scale, Tensor output) {
-  require(!table.gated() && table.order.empty() && table.inputs == output.width, "the table doesn't fit its output");
-  vocabulary_ = table.outputs;
-  operations_.push_back([=, this, &table] {
+void Program::embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output) {
+  require(!table || (!table->gated() && table->order.empty() && table->inputs == output.width),
+          "the table doesn't fit its output");
+  vocabulary_ = vocabulary;
+  operations_.push_back([=, this] {
     device_.pool.run(int(batch_.rows.size()), [&](int r, int) {
       float* out = output.row(r);
-      copy_output(table, batch_.rows[r].tokens[batch_.rows[r].position], out);
+      int index = batch_.rows[r].tokens[batch_.rows[r].position] - first;
+      if (!table || index < 0 || index >= table->outputs) return void(std::fill_n(out, output.width, 0.0f));
+      copy_output(*table, index, out);
       for (int k = 0; scale != 1 && k < output.width; ++k) out[k] *= scale;
     });
   });
@@ -81,16 +84,20 @@ void Program::add_normed(Tensor input, Tensor output, Tensor residual, Norm norm
 void Program::experts(Experts op, bool wanted) {
   const Routing& routing = op.routing;
   int count = op.logits.width;
-  require(int(op.gate_ups.size()) == count && int(op.downs.size()) == count &&
+  require((op.gate_ups.empty() || int(op.gate_ups.size()) == count) &&
+              int(op.downs.size()) == (op.output.width ? count : 0) &&
               (routing.bias.empty() || int(routing.bias.size()) == count) && op.residual.width == op.output.width,
           "the experts don't fit their tensors");
   require(routing.groups > 0 && count % routing.groups == 0 && routing.top_groups <= routing.groups &&
               routing.top > 0 && routing.top <= count / routing.groups * routing.top_groups &&
               routing.group_top <= count / routing.groups,
           "the routing doesn't fit the experts");
-  Tensor hidden = {nullptr, op.downs[0]->inputs};
-  for (int e = 0; e < count; ++e)
-    check(*op.gate_ups[e], op.input, hidden, op.norm), check(*op.downs[e], hidden, op.output, kNoNorm);
+  for (const Matrix* matrix : op.gate_ups) {
+    check(*matrix, op.input, {nullptr, matrix->outputs}, op.norm);
+    require(op.first_hidden >= 0 && matrix->outputs <= op.hidden_width - op.first_hidden, "the experts are too wide");
+  }
+  for (const Matrix* matrix : op.downs) check(*matrix, {nullptr, op.hidden_width}, op.output, kNoNorm);
+  if (op.gather.exchange) op.gather.exchange->check(op.gather.transfer, op.hidden_width, op.hidden_width);
   // Nobody knows yet which experts come next, so they share the place of the router before them.
   require(!upcoming_.empty(), "the experts have no router");
   operations_.push_back([=, this, &next = upcoming_.back()] {
@@ -109,11 +116,25 @@ void Program::attention(Attention op, int window, bool wanted) {
                           (!heads.key_norm.width || heads.key_norm.width == size);
   require(fits && op.layer >= 0 && op.layer < cache.layers && window >= 0 && heads.count > 0 &&
               heads.count % cache.heads == 0 && heads.keys.width == cache.heads * size &&
-              heads.angles.width == size - plain && op.output.width == heads.count * cache.value_size(),
+              heads.angles.width == size - plain &&
+              op.output.width == heads.count * (cache.parts > 1 ? piece_width(cache) : cache.value_size()),
           "the cache doesn't fit its tensors");
   pages_ = std::min(pages_, cache.pages);
   operations_.push_back(
       [this, op, &plan = plans_[{wanted, heads.count, cache.heads, window}]] { op.run(device_, batch_, plan); });
+}
+
+void Program::join_pieces(JoinPieces op, bool wanted) {
+  int size = op.cache->value_size();
+  require(op.output.width % size == 0 &&
+              op.pieces.width == op.output.width / size * op.cache->parts * piece_width(*op.cache),
+          "the pieces don't fit their output");
+  operations_.push_back([=, this] { op.run(device_, batch_, wanted); });
+}
+
+void Program::transfer(Exchange& exchange, Transfer transfer, Tensor from, Tensor to, bool wanted) {
+  exchange.check(transfer, from.width, to.width);
+  operations_.push_back([=, this, &exchange] { exchange.run(transfer, from, to, batch_.count(wanted)); });
 }
 
 void Program::select_wanted(Tensor input, Tensor output) {
@@ -124,18 +145,24 @@ void Program::select_wanted(Tensor input, Tensor output) {
   });
 }
 
-void Program::sample(const Matrix& head, Tensor input, Norm norm) {
-  int vocabulary = head.outputs;
+void Program::sample(const Matrix* head, int first_token, Tensor input, Norm norm, Gather gather, bool chooses) {
+  int vocabulary = vocabulary_;
   Tensor logits = {buffers_.emplace_back(kLogitRows * Tensor::stride_for(vocabulary) * sizeof(float)).data<float>(),
                    vocabulary};
-  check(head, input, logits, norm);
-  operations_.push_back([=, this, &head, &next = follow(head)] {
+  Tensor own = logits.columns(first_token, head ? head->outputs : 0);
+  require(first_token >= 0 && own.width <= vocabulary - first_token && (gather.exchange || own.width == vocabulary),
+          "the head doesn't fit the vocabulary");
+  if (head) check(*head, input, own, norm);
+  if (gather.exchange) gather.exchange->check(gather.transfer, vocabulary, vocabulary);
+  operations_.push_back([=, this, next = head ? &follow(*head) : nullptr] {
     int rows = int(batch_.wanted.size()), slices = ceil_div(rows, kLogitRows);
-    choices_.resize(rows);
+    choices_.resize(chooses ? rows : 0);
     for (int slice = 0; slice < slices; ++slice) {
       int first = part_start(rows, slice, slices), count = part_start(rows, slice + 1, slices) - first;
-      Product op = {&head, count, input.from_row(first), logits, {}, &norm, nullptr, batch_.adapters_of(true, first)};
-      multiply_adapted(device_, {&op, 1}, *next);
+      Product op = {head, count, input.from_row(first), own, {}, &norm, nullptr, batch_.adapters_of(true, first)};
+      if (head) multiply_adapted(device_, {&op, 1}, **next);
+      gather.run(logits, count);
+      if (!chooses) continue;
       device_.pool.run(count, [&](int r, int thread) {
         const Row& row = batch_.rows[batch_.wanted[first + r]];
         choices_[first + r] = slots_->samplers[row.slot]->choose(logits.row(r), vocabulary, row, device_.local[thread]);

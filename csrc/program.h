@@ -26,7 +26,8 @@ class Program {
   Program(const Program&) = delete;
 
   Tensor tensor(int width);
-  void embed(const Matrix& table, float scale, Tensor output);
+  // The table, if this rank has any of it, starts at token `first`. Other tokens give zeros.
+  void embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output);
   void angles(std::vector<float> frequencies, float scale, Tensor output);
   void linear(const Matrix& matrix, Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted);
   // Cuts both tensors into a slice for each matrix, which reads the start of its own.
@@ -34,9 +35,12 @@ class Program {
   void add_normed(Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted);
   void experts(Experts op, bool wanted);
   void attention(Attention op, int window, bool wanted);
+  void join_pieces(JoinPieces op, bool wanted);
+  void transfer(Exchange& exchange, Transfer transfer, Tensor from, Tensor to, bool wanted);
   void select_wanted(Tensor input, Tensor output);
   // Logits exist only for a slice of the rows at a time.
-  void sample(const Matrix& head, Tensor input, Norm norm);
+  // A rank that doesn't choose only gives its part of them.
+  void sample(const Matrix* head, int first, Tensor input, Norm norm, Gather gather, bool chooses);
 
   // One choice for each wanted row.
   const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans);

@@ -95,7 +95,7 @@ float finite(float value) { return std::clamp(value, -kLargest, kLargest); }
 float factor(double value) { return float(std::clamp(value, 1e-30, 1e30)); }
 
 bool has_edits(const Sampler& s, int length) {
-  return s.allowed_tokens || !s.bad_words.empty() || length - s.prompt_length < s.min_tokens || !s.logit_bias.empty() ||
+  return !s.grammar_masks.empty() || s.allowed_tokens || !s.bad_words.empty() || length - s.prompt_length < s.min_tokens || !s.logit_bias.empty() ||
          s.repetition_penalty != 1 || s.frequency_penalty != 0 || s.presence_penalty != 0;
 }
 
@@ -130,8 +130,19 @@ void mask(const Sampler& s, Scores logits, const int32_t* tokens, int length, fl
     if (before <= generated && std::equal(word.begin(), word.end() - 1, tokens + length - before))
       logits.data[word.back()] = -kInfinity;
   }
-  if (generated < s.min_tokens)
-    for (int id : s.stop_tokens) logits.data[id] = -kInfinity;
+  if (size_t index = length - 1 - s.grammar_position; index < s.grammar_masks.size()) {
+    const std::vector<uint32_t>& words = s.grammar_masks[index];
+    for (int i = 0; i < logits.padded; i += kLanes) {
+      U bits = U{} + (size_t(i / 32) < words.size() ? words[i / 32] >> i % 32 : 0);
+      store(logits.data + i, (bits >> U(lane_numbers()) & 1) != 0 ? logits.at(i) : splat(-kInfinity));
+    }
+  }
+  if (generated >= s.min_tokens) return;
+  for (int id : s.stop_tokens) spare[id] = logits.data[id];
+  for (int id : s.stop_tokens) logits.data[id] = -kInfinity;
+  // A grammar that is complete ends the reply, however short.
+  if (!s.grammar_masks.empty() && logits.peak() == -kInfinity)
+    for (int id : s.stop_tokens) logits.data[id] = spare[id];
 }
 
 // The finaliser of SplitMix64.
@@ -276,7 +287,7 @@ Choice Sampler::choose(float* data, int vocabulary, const Row& row, Scratch& scr
     penalise(*this, logits.data, row.tokens, length, integers);
     mask(*this, logits, row.tokens, length, spare);
     peak = logits.peak();
-    if (*peak == -kInfinity) return {-1, {}, {}, {}};
+    if (*peak == -kInfinity) return {-2, {}, {}, {}};
   }
   int token;
   if (temperature == 0) {

@@ -11,7 +11,7 @@
 namespace isoserve {
 
 struct Choice {
-  // -1 if a logit isn't finite.
+  // -1 if a logit isn't finite, and -2 if the masks leave no token.
   int token;
   // If logprobs were asked for: the token itself, then the others.
   std::vector<int> ids, ranks;
@@ -30,6 +30,10 @@ struct Sampler {
   std::vector<int> logprob_tokens;
   // Whether to report values after masks, penalties and cuts, and whether logits in place of logprobs.
   bool processed, report_logits;
+
+  // What a grammar allows after each position from `grammar_position` on: a bit for each token.
+  std::vector<std::vector<uint32_t>> grammar_masks;
+  int grammar_position;
 
   // Scores the next token of a prompt, or draws one. The logits, with room for whole groups, are used up.
   Choice choose(float* logits, int vocabulary, const Row& row, Scratch& scratch) const;

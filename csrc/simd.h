@@ -18,7 +18,11 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+#if defined(ISOSERVE_PORTABLE)
+#define UNROLL  // It would double the build's time, for loops that are slow anyway.
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace isoserve {
 
@@ -59,6 +63,15 @@ INLINE void store(void* to, T value) {
 
 INLINE F splat(float value) { return value - F{}; }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Tells the core that it is spinning.
+INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("isb");
+#endif
+}
 
 // Holds a value in a register at this point. Without it the compiler regroups integer sums, or loads
 // an operand once per use.

@@ -140,7 +140,18 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     # Processors. The default is one thread for each core that affinity and quotas allow.
     threads: int | None = None
+    # The ranks of one machine share out `cores`, unless `rank_cores` has a list for each.
     cores: tuple[int, ...] | None = None
+    rank_cores: tuple[tuple[int, ...], ...] = ()
+
+    # The layout. Threads and the size of the cache count for each rank.
+    tensor_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
+    data_parallel_size: int = 1
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
+    # Set by whoever starts an engine, and no flag: its place among all the ranks on its machine, and their
+    # number. They share the cores and the memory. Under `mp` its own ranks take the following places.
+    seat: tuple[int, int] = (0, 1)
 
     # The front end.
     text: TextConfig = TextConfig()

@@ -32,6 +32,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # How many of the best tokens to report beside the chosen one: 0 to the vocabulary's size.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    # An llguidance grammar that the reply must follow. The engine must have been given a `Vocabulary`.
+    grammar: str | None = None
+    # The grammar starts once the reply has had one of these runs of tokens, or at once if there are none.
+    grammar_after: tuple[tuple[int, ...], ...] = ()
     # Report these in place of the best tokens. Needs `logprobs`.
     logprob_token_ids: tuple[int, ...] = ()
 
@@ -48,6 +52,17 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     adapter: str | None = None
     # An unfinished reply to go on from, after a restart. It is not sent again.
     output: list[int] = []
+
+
+class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
+    """What grammars need of a tokenizer."""
+
+    # By id. It may be shorter than the model's vocabulary.
+    tokens: list[bytes]
+    # Text in a grammar never matches these. It names them as `<[id]>`.
+    special_ids: list[int]
+    # Those that may end a reply whose grammar is complete.
+    eos_ids: list[int]
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -91,6 +106,13 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
     stats: Stats
 
 
+class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
+    instruction_set: str
+    threads: int
+    weight_bytes: int
+    cache_bytes: int
+
+
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What a started engine says of itself."""
 
@@ -102,7 +124,9 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     arithmetic: str
     instruction_set: str
+    # These three are sums over the ranks.
     threads: int
     weight_bytes: int
     cache_bytes: int
     pages: int
+    ranks: tuple[RankInfo, ...] = ()

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from isoserve.backends.shards import Shard, Split
 from isoserve.backends.stored import Array as Array
 from isoserve.backends.stored import Dtype as Dtype
 from isoserve.backends.stored import Stored
@@ -25,6 +26,8 @@ Report = tuple[list[int], list[float], list[int]]
 
 NOT_FINITE = -1
 """Stands for the token of a row whose logits aren't all finite."""
+NO_TOKEN = -2
+"""Stands for the token of a row whose masks leave none."""
 
 
 class Tensor(Protocol):
@@ -95,8 +98,11 @@ class Operations(Protocol):
     ) -> Tensor:
         """`residual + weights(norm(x))`. Gated weights give `activation(gate) * up`."""
 
-    def per_head(self, x: Tensor, weights: Sequence[Linear]) -> Tensor:
-        """Cuts `x` into a slice for each matrix, which reads the start of its own."""
+    def per_head(self, x: Tensor, weights: Sequence[Linear | None], size: int) -> Tensor:
+        """Cuts `x` into a slice for each matrix, which reads the start of its own and gives `size` outputs.
+
+        Another rank's head has None.
+        """
 
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         """`residual + norm(x)`."""
@@ -174,6 +180,9 @@ class Batch(Protocol):
     ) -> None:
         """Sets how the slot's tokens are chosen and scored. The caller keeps the adapter alive."""
 
+    def constrain(self, slot: int, position: int, masks: NDArray[np.uint32]) -> None:
+        """Sets the tokens that may follow each position from this one on: a row of bits for each."""
+
 
 class Program(Protocol):
     """A recorded forward pass, with its cache."""
@@ -188,9 +197,25 @@ class Program(Protocol):
         """Fills a page with NaN, to show that nothing reads it before it is written."""
 
 
+Parcels = list[tuple[int, int, int]]
+"""Each is a peer, and an offset and a length in a link's memory."""
+
+
+class Link(Protocol):
+    """How a rank reaches the others."""
+
+    def memory(self, size: int) -> NDArray[np.uint8]:
+        """Zeroed. Without a carrier, every rank sees the same bytes."""
+
+    @property
+    def carrier(self) -> Callable[[Parcels, Parcels], None] | None:
+        """Sends the first parcels, receives the second, and waits for both."""
+
+
 class Backend(Protocol):
     arithmetic: str
     instruction_set: str
+    shard: Shard
     threads: int
     step_rows: int
     """The step size past which a step gets no more efficient."""
@@ -203,6 +228,7 @@ class Backend(Protocol):
         bias: NDArray[np.float32] | None,
         gated: bool,
         activation: Activation = "silu",
+        split: Split = "columns",
     ) -> Linear:
         """Stacks `[outputs, inputs]` matrices into one. A gated one is given as gate, then up.
 
@@ -215,7 +241,14 @@ class Backend(Protocol):
     def rows_per_read(self, format: Format) -> float:
         """About how many rows' arithmetic takes as long as reading the weights once."""
 
-    def page_bytes(self, shape: CacheShape) -> int: ...
+    def page_bytes(self, shape: CacheShape) -> int:
+        """Of a page that this rank holds."""
+
+    def traffic(self) -> tuple[int, int]:
+        """The collectives that this rank has taken part in, and the bytes that it has sent."""
+
+    def abort(self) -> None:
+        """Fails a step that waits for other ranks, and all later ones. Any thread may call it."""
 
     def batch(self, slots: int, max_length: int) -> Batch: ...
 

@@ -36,6 +36,10 @@ class Array:
             return (self.values.astype(np.uint32) << 16).view(np.float32)
         return self.values.astype(np.float32)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
     def rows(self, which: slice) -> "Array":
         return Array(self.dtype, self.values[which], self.mapped)
 
@@ -91,6 +95,10 @@ class Quantized:
                 levels = levels.astype(np.float32) - self.zeros[:, spans]
         weights: NDArray[np.float32] = levels * self.scales[:, spans]
         return weights if self.order is None else weights[:, np.argsort(self.order)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.codes), self.inputs
 
     def rows(self, which: slice) -> "Quantized":
         zeros = None if self.zeros is None else self.zeros[which]

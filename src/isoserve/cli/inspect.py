@@ -2,44 +2,72 @@
 
 from collections.abc import Sequence
 
-from isoserve.backends.cpu.machine import total_memory
-from isoserve.backends.cpu.start import start_backend
+import msgspec
+
 from isoserve.cli.syntax import parse_config
-from isoserve.config import PAGE_SIZE, pages_for
-from isoserve.engine.setup import find_sources, plan
+from isoserve.config import PAGE_SIZE, Config, pages_for
+from isoserve.engine.setup import plan
 from isoserve.engine.sizing import context_length, show_bytes
 from isoserve.errors import SetupError
 from isoserve.logs import start_logging
+from isoserve.models.source import ModelSource
+from isoserve.parallel.layout import checked
+from isoserve.parallel.messages import Needs
+from isoserve.parallel.rank import Rank, find_sources
 
 
 def _bytes(count: int) -> str:
     return f"{show_bytes(count)} ({count:,} bytes)"
 
 
+def _fit(config: Config, sources: Sequence[ModelSource], needs: Sequence[Needs]) -> str:
+    try:
+        _, sizes = plan(config, sources, needs)
+    except SetupError as error:
+        return f"none. {error}"
+    parts = config.decode_context_parallel_size
+    own, each = sizes.pages // parts, -(-pages_for(sizes.length) // parts)
+    cache = show_bytes(own * max(rank.page_bytes for rank in needs))
+    return (
+        f"{own // each:,} of {sizes.length:,} tokens, in a cache of {cache}{' a rank' if needs[1:] else ''}"
+    )
+
+
 def main(arguments: Sequence[str]) -> None:
     """Takes the flags of `serve`. A model that is supported but too large for this machine is no error."""
     start_logging()
     config = parse_config("isoserve inspect", arguments)
+    ranks, parts = config.tensor_parallel_size, config.decode_context_parallel_size
+    # Under Ray each rank is taken to have a machine like this one.
+    neighbours = 1 if config.distributed_executor_backend == "ray" else ranks * config.data_parallel_size
+    config = msgspec.structs.replace(checked(config), seat=(0, neighbours))
     sources = find_sources(config, fetch=False)
+    needs = [Rank(config, sources, rank).needs()[0] for rank in range(ranks)]
     target, length = sources[0], context_length(config, sources[0].model.max_length)
-    backend = start_backend(config, target.kernels)
-    page_bytes = sum(backend.page_bytes(source.cache_shape) for source in sources)
-    try:
-        _, pages, length = plan(config, sources, backend)
-        requests = pages // pages_for(length)
-        fit = f"{requests:,} of {length:,} tokens, in a cache of {show_bytes(pages * page_bytes)}"
-    except SetupError as error:
-        fit = f"none. {error}"
     quantization = target.scheme.names[0] if target.scheme else config.quantization
+    page_bytes = sum(rank.page_bytes for rank in needs) // parts
     lines = {
         "Model": config.model,
         "Supported": f"yes, as {target.model_type} in {target.dtype}"
         + (f", quantized with {quantization}" if quantization else ""),
-        "Parameters": f"{target.parameters:,}",
-        "Weights": f"at most {_bytes(sum(source.weight_bytes for source in sources))}",
+        "Parameters": f"{target.tally().parameters:,}",
+        "Weights": f"at most {_bytes(sum(rank.weight_bytes for rank in needs))}",
         "Cache per token": f"{_bytes(page_bytes // PAGE_SIZE)}, in {target.cache_shape.dtype}",
         "Cache per request": f"{_bytes(pages_for(length) * page_bytes)} for {length:,} tokens",
-        "This machine": f"{show_bytes(total_memory())} of memory",
-        "Requests that fit": fit,
     }
+    for rank, own in enumerate(needs if ranks > 1 else []):
+        lines[f"Rank {rank}"] = (
+            f"weights {_bytes(own.weight_bytes)}, "
+            f"cache per token {_bytes(own.page_bytes // parts // PAGE_SIZE)}"
+        )
+    lines["This machine"] = (
+        f"{show_bytes(needs[0].memory)} of memory{' for each rank' if neighbours > 1 else ''}"
+    )
+    lines["Requests that fit"] = _fit(config, sources, needs)
+    if (config.gpu_memory_utilization, config.kv_cache_memory_bytes, config.num_gpu_blocks_override) == (
+        None,
+    ) * 3:
+        most = _fit(msgspec.structs.replace(config, gpu_memory_utilization=0.9), sources, needs)
+        if not most.startswith("none"):
+            lines["At most"] = f"{most}, with --gpu-memory-utilization 0.9"
     print(*(f"{name + ':':19}{value}" for name, value in lines.items()), sep="\n")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from isoserve.backends.base import NOT_FINITE, Report
 from isoserve.config import Config
-from isoserve.engine.pages import PagePool
+from isoserve.engine.pages import make_pool
 from isoserve.engine.scheduler import Scheduler
 from isoserve.engine.sequence import Sequence, Span
 from isoserve.engine.setup import build
@@ -22,6 +22,7 @@ class Engine:
         self.info, self.scheduler, self.runner = parts.info, parts.scheduler, parts.runner
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
         self._adapters, self._reported_preemptions = parts.adapters, 0
+        self.ranks, self._parts = parts.ranks, config.decode_context_parallel_size
         # For requests that couldn't be added.
         self._refusals: list[Output] = []
 
@@ -49,7 +50,7 @@ class Engine:
 
     def clear(self) -> None:
         """Drops every request and the cache. Safe even after an interrupt in the middle of a step."""
-        self.scheduler = Scheduler(self.scheduler.limits, PagePool(self.info.pages))
+        self.scheduler = Scheduler(self.scheduler.limits, make_pool(self.info.pages, self._parts))
         self._reported_preemptions = 0
         self._refusals.clear()
 

@@ -1,5 +1,6 @@
 """The pool of KV pages, and the prefix cache over it."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -28,9 +29,10 @@ class Node:
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders: list[int] = []
+    def __init__(self, size: int, part: int = 0, parts: int = 1) -> None:
+        """Its pages are the first `size` numbers that equal `part` modulo `parts`."""
+        self.size, self._unused = size, itertools.count(part, parts)
+        self._holders: dict[int, int] = {}
         self._free: list[int] = []
         self._nodes: dict[Key, Node] = {}
         self._published: dict[int, Node] = {}
@@ -41,13 +43,19 @@ class PagePool:
     def available(self) -> int:
         return self.size - len(self._holders) + len(self._free) + len(self._idle)
 
+    def room(self, held: int) -> int:
+        """How many more pages a sequence that holds this many can take."""
+        return self.available
+
+    def extend(self, pages: list[int], count: int) -> None:
+        pages += [self.take() for _ in range(count)]
+
     def take(self) -> int:
         """A page to write. Used pages go before untouched ones, whose memory isn't committed yet."""
         if self._free:
             page = self._free.pop()
         elif len(self._holders) < self.size:
-            page = len(self._holders)
-            self._holders.append(0)
+            page = next(self._unused)
         else:
             page, _ = self._idle.popitem(last=False)
             del self._nodes[self._published.pop(page).key]
@@ -87,3 +95,40 @@ class PagePool:
         self._idle.clear()
         self._nodes.clear()
         self._published.clear()
+
+
+class DividedPool:
+    """A pool for each rank that divides the cache. A sequence's page `p` comes from pool `p mod parts`."""
+
+    def __init__(self, size: int, parts: int) -> None:
+        self.size, self.pools = size, [PagePool(size // parts, part, parts) for part in range(parts)]
+
+    @property
+    def available(self) -> int:
+        return sum(pool.available for pool in self.pools)
+
+    def room(self, held: int) -> int:
+        parts = len(self.pools)
+        return min((part - held) % parts + parts * pool.available for part, pool in enumerate(self.pools))
+
+    def extend(self, pages: list[int], count: int) -> None:
+        pages += [self.pools[(len(pages) + i) % len(self.pools)].take() for i in range(count)]
+
+    def find(self, key: Key) -> Node | None:
+        # A parent may be evicted before its child in another pool. Nothing leads to that child again.
+        return self.pools[(key[0].page + 1) % len(self.pools) if isinstance(key[0], Node) else 0].find(key)
+
+    def publish(self, key: Key, page: int) -> Node:
+        return self.pools[page % len(self.pools)].publish(key, page)
+
+    def release(self, pages: list[int]) -> None:
+        for part, pool in enumerate(self.pools):
+            pool.release(pages[part :: len(self.pools)])
+
+    def forget(self) -> None:
+        for pool in self.pools:
+            pool.forget()
+
+
+def make_pool(size: int, parts: int) -> PagePool | DividedPool:
+    return PagePool(size) if parts == 1 else DividedPool(size, parts)

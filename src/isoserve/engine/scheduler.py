@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from isoserve.backends.base import Adapter
 from isoserve.config import PAGE_SIZE, pages_for
-from isoserve.engine.pages import Key, PagePool
+from isoserve.engine.pages import DividedPool, Key, PagePool
 from isoserve.engine.sequence import Sequence, Span
 from isoserve.request import Request
 
@@ -28,7 +28,7 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pool: PagePool) -> None:
+    def __init__(self, limits: Limits, pool: PagePool | DividedPool) -> None:
         self.limits, self.pool = limits, pool
         self.sequences: dict[int, Sequence] = {}
         # In order of precedence: the last is the first to be preempted.
@@ -79,7 +79,7 @@ class Scheduler:
     def reserve_draft(self, sequence: Sequence, length: int) -> int:
         """Finds rows and pages for up to `length` guessed tokens. A guess never preempts anyone."""
         known = len(sequence.tokens)
-        room = (len(sequence.pages) + self.pool.available) * PAGE_SIZE - known
+        room = self._capacity(sequence) - known
         length = max(0, min(length, self._spare, room, sequence.max_length - known - 1))
         self._grow(sequence, known + length)
         self._spare -= length
@@ -117,7 +117,7 @@ class Scheduler:
         if self._blocked and self._blocked[0] == sequence.order and self.pool.available <= self._blocked[1]:
             return None
         self._adopt(sequence)
-        fits_pool = pages_for(len(sequence.tokens)) - len(sequence.pages) <= self.pool.available
+        fits_pool = len(sequence.tokens) <= self._capacity(sequence)
         if not fits_pool or not (self.limits.chunked or sequence.pending <= self._spare):
             self._drop_pages(sequence)
             if not sequence.preempted:
@@ -164,7 +164,7 @@ class Scheduler:
         """False if the sequence had to preempt itself."""
         if tokens <= len(sequence.pages) * PAGE_SIZE:
             return True
-        while pages_for(tokens) - len(sequence.pages) > self.pool.available:
+        while tokens > self._capacity(sequence):
             self.preempt()
             if sequence.slot is None:
                 return False
@@ -172,7 +172,11 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence, tokens: int) -> None:
-        sequence.pages += [self.pool.take() for _ in range(pages_for(tokens) - len(sequence.pages))]
+        self.pool.extend(sequence.pages, pages_for(tokens) - len(sequence.pages))
+
+    def _capacity(self, sequence: Sequence) -> int:
+        """The tokens that it can hold without preempting anyone."""
+        return (len(sequence.pages) + self.pool.room(len(sequence.pages))) * PAGE_SIZE
 
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

@@ -1,22 +1,21 @@
 """Builds an engine's parts from a config."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-
-from isoserve.backends.base import Backend
-from isoserve.backends.cpu.machine import total_memory
-from isoserve.backends.cpu.start import start_backend
 from isoserve.config import Config
 from isoserve.engine.adapters import Adapters
-from isoserve.engine.pages import PagePool
+from isoserve.engine.pages import make_pool
 from isoserve.engine.runner import Runner
 from isoserve.engine.scheduler import Limits, Scheduler
 from isoserve.engine.sizing import context_length, size_cache
 from isoserve.engine.speculation import Drafter, ModelDrafter, NgramDrafter
-from isoserve.errors import SetupError
 from isoserve.models.source import ModelSource
+from isoserve.parallel.layout import checked
+from isoserve.parallel.messages import Needs, Sizes
+from isoserve.parallel.rank import Rank, find_sources
+from isoserve.parallel.ranks import Ranks
 from isoserve.request import EngineInfo
 
 logger = logging.getLogger("isoserve")
@@ -30,31 +29,7 @@ class Parts:
     drafter: Drafter | None
     rows_per_read: float
     adapters: Adapters
-
-
-def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
-    """The model, and then its draft model if it has one."""
-    target = ModelSource(config.model, config.revision, config.hf_overrides, config, fetch=fetch)
-    if config.speculation.method != "draft_model":
-        return [target]
-    if not config.speculation.model:
-        raise SetupError(
-            "Speculation with a draft model needs its name; set `model` in --speculative-config."
-        )
-    # Flags that describe the model's checkpoint say nothing of the draft's.
-    own = msgspec.structs.replace(
-        config,
-        quantization=None if target.scheme else config.quantization,
-        load_format="dummy" if config.load_format == "dummy" else "auto",
-        config_format="auto",
-    )
-    draft = ModelSource(config.speculation.model, None, {}, own, fetch=fetch)
-    if draft.model.vocab_size != target.model.vocab_size:
-        raise SetupError(
-            f"The draft model has {draft.model.vocab_size} tokens and the model {target.model.vocab_size}; "
-            "choose a draft model with the same vocabulary."
-        )
-    return [target, draft]
+    ranks: Ranks | None
 
 
 def _limits(config: Config, length: int, step_rows: int) -> Limits:
@@ -75,63 +50,66 @@ def _limits(config: Config, length: int, step_rows: int) -> Limits:
     )
 
 
-def plan(config: Config, sources: list[ModelSource], backend: Backend) -> tuple[Limits, int, int]:
-    """The limits of a step, the number of pages and the context length."""
+def plan(config: Config, sources: Sequence[ModelSource], needs: Sequence[Needs]) -> tuple[Limits, Sizes]:
+    """The tightest rank sets the size of the cache."""
     length = context_length(config, sources[0].model.max_length)
-    limits = _limits(config, length, backend.step_rows)
-    pages, length = size_cache(
-        config,
-        length,
-        page_bytes=sum(backend.page_bytes(source.cache_shape) for source in sources),
-        weight_bytes=sum(source.weight_bytes for source in sources),
-        step_bytes=4 * limits.rows * sum(source.model.row_width for source in sources),
-        memory=total_memory(),
+    limits = _limits(config, length, needs[0].step_rows)
+    step_bytes = 4 * limits.rows * sum(source.model.row_width for source in sources)
+    pages, length = min(
+        size_cache(
+            config,
+            length,
+            page_bytes=rank.page_bytes,
+            weight_bytes=rank.weight_bytes,
+            step_bytes=step_bytes,
+            memory=rank.memory,
+        )
+        for rank in needs
     )
-    return limits, pages, length
+    return limits, Sizes(pages=pages, rows=limits.rows, slots=limits.sequences, length=length)
 
 
 def build(config: Config) -> Parts:
+    config = checked(config)
     sources = find_sources(config)
-    target, draft = sources[0], sources[1] if len(sources) > 1 else None
-    backend = start_backend(config, target.kernels)
-    limits, pages, length = plan(config, sources, backend)
+    ranks = Ranks(config, sources) if config.tensor_parallel_size > 1 else None
+    device = ranks or Rank(config, sources)
     try:
-        digests = [source.load(backend) for source in sources]
-        programs = [
-            backend.record(source.model.forward, source.cache_shape, pages=pages, max_rows=limits.rows)
-            for source in sources
-        ]
-        runner = Runner(backend.batch(limits.sequences, length), programs[0], config.logprobs_mode)
-    except MemoryError as error:
-        raise SetupError(
-            "The system refused to reserve memory; lower --kv-cache-memory-bytes, --max-model-len or "
-            "--max-num-seqs, or use a smaller model."
-        ) from error
-
+        limits, sizes = plan(config, sources, device.needs())
+        infos = device.load(sizes)
+    except BaseException:
+        if ranks:
+            ranks.close()
+        raise
+    runner = Runner(device.batch, device.programs[0], config.logprobs_mode)
+    target, backend = sources[0], device.backend
     drafter: Drafter | None = None
-    if draft:
-        cost = draft.weight_bytes / target.weight_bytes
-        drafter = ModelDrafter(config.speculation, runner, programs[1], cost, limits.rows)
+    if len(sources) > 1:
+        cost = sources[1].weight_bytes / max(1, target.weight_bytes)
+        drafter = ModelDrafter(config.speculation, runner, device.programs[1], cost, limits.rows)
     elif config.speculation.method == "ngram":
         drafter = NgramDrafter(config.speculation)
     info = EngineInfo(
-        fingerprint=f"{backend.arithmetic}-{digests[0]}",
+        fingerprint=f"{backend.arithmetic}-{device.digest}",
         vocab_size=target.model.vocab_size,
-        max_model_len=length,
+        max_model_len=sizes.length,
         eos_token_ids=target.eos_token_ids,
         dtype=target.dtype,
         arithmetic=backend.arithmetic,
         instruction_set=backend.instruction_set,
-        threads=backend.threads,
-        weight_bytes=sum(source.weight_bytes for source in sources),
-        cache_bytes=pages * sum(backend.page_bytes(source.cache_shape) for source in sources),
-        pages=pages,
+        threads=sum(rank.threads for rank in infos),
+        weight_bytes=sum(rank.weight_bytes for rank in infos),
+        cache_bytes=sum(rank.cache_bytes for rank in infos),
+        pages=sizes.pages,
+        ranks=tuple(infos),
     )
+    scheduler = Scheduler(limits, make_pool(sizes.pages, config.decode_context_parallel_size))
     return Parts(
         info,
-        Scheduler(limits, PagePool(pages)),
+        scheduler,
         runner,
         drafter,
         backend.rows_per_read(target.kernels),
-        Adapters(config, target.attach),
+        Adapters(config, device.attach),
+        ranks,
     )

@@ -28,20 +28,25 @@ def context_length(config: Config, model_limit: int) -> int:
 def size_cache(
     config: Config, length: int, *, page_bytes: int, weight_bytes: int, step_bytes: int, memory: int
 ) -> tuple[int, int]:
-    """The number of pages, and the context length, which shrinks to fit only if the user said so."""
+    """The number of pages, and the context length, which shrinks to fit only if the user said so.
+
+    The bytes are one rank's. Where ranks divide the cache, the pages are those of them all.
+    """
+    parts = config.decode_context_parallel_size
     left = memory - weight_bytes - _OVERHEAD_BYTES
     if 0 < left <= step_bytes:
         raise SetupError(
-            f"One step could take {show_bytes(step_bytes)}, but only {show_bytes(left)} of memory is left beside the "
-            "weights; leave chunked prefill on, or lower --max-num-batched-tokens."
+            f"One step could take {show_bytes(step_bytes)}, but only {show_bytes(left)} of memory is left "
+            "beside the weights; leave chunked prefill on, or lower --max-num-batched-tokens."
         )
     if left <= 0:
         raise SetupError(
-            f"The weights need {show_bytes(weight_bytes)} and the server {show_bytes(_OVERHEAD_BYTES)}, but there is "
-            f"only {show_bytes(memory)} of memory; use a smaller model or --quantization int8."
+            f"The weights need {show_bytes(weight_bytes)} and the server {show_bytes(_OVERHEAD_BYTES)}, but "
+            f"there is only {show_bytes(memory)} of memory{' for each rank' if config.seat[1] > 1 else ''}; "
+            "use a smaller model, quantized weights or more machines."
         )
     left -= step_bytes
-    context_pages = pages_for(length)
+    context_pages = -(-pages_for(length) // parts)
     if config.num_gpu_blocks_override is not None:
         flag, pages = (
             "--num-gpu-blocks-override",
@@ -57,14 +62,14 @@ def size_cache(
         flag, pages = "--kv-cache-memory-bytes", min(wanted, left // 2 // page_bytes)
     if pages * page_bytes > left:
         raise SetupError(
-            f"The cache would take {show_bytes(pages * page_bytes)}, but only {show_bytes(left)} of memory is left "
-            f"beside the weights; lower {flag}."
+            f"The cache would take {show_bytes(pages * page_bytes)}, but only {show_bytes(left)} of memory "
+            f"is left beside the weights; lower {flag}."
         )
     if config.max_model_len == -1 and pages:
-        length = min(length, pages * PAGE_SIZE)
+        length = min(length, parts * pages * PAGE_SIZE)
     elif pages < context_pages:
         raise SetupError(
-            f"The cache holds {pages * PAGE_SIZE} tokens, and one request of {length} needs "
+            f"The cache holds {parts * pages * PAGE_SIZE} tokens, and one request of {length} needs "
             f"{show_bytes(context_pages * page_bytes)}; raise {flag} or lower --max-model-len."
         )
-    return pages, length
+    return parts * pages, length

@@ -12,12 +12,12 @@ from isoserve.weights.loader import Loader
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
 Length = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e30)]
 T = TypeVar("T", bound=msgspec.Struct)
 
 
 def parse(fields: dict[str, Any], into: type[T]) -> T:
-    """The fields of `config.json` that `into` names. A null counts as absent, unless the field may be None."""
+    """The fields of `config.json` that `into` names. A null counts as absent, unless it may be None."""
     nullable = {field.name for field in msgspec.structs.fields(into) if NoneType in get_args(field.type)}
     try:
         return msgspec.convert(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from isoserve.backends.base import Activation, Linear, Norm, Operations, Routing, Tensor
+from isoserve.backends.shards import ByHeads
 from isoserve.weights.loader import Loader
 
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -37,7 +38,7 @@ def _project(ops: Operations, x: Tensor, weights: Linear, after: Norm | None, re
 
 
 class Attention:
-    """Grouped-query attention with rotary positions. `norms` act on each query and key, `after` on the result."""
+    """Grouped-query attention. `norms` act on each query and key, and `after` on the result."""
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class Attention:
         self.window, self.norms, self.after = window, norms, after
         queries, keys = heads * head_size, kv_heads * head_size
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.qkv = loader.linear(parts, width, bias=bias or qkv_bias)
+        self.qkv = loader.linear(parts, width, bias=bias or qkv_bias, split=ByHeads(heads, kv_heads))
         self.out = loader.linear({f"{name}.o_proj": width}, queries, bias=bias)
         self.cache_scales = loader.cache_scales(name)
 

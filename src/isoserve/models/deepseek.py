@@ -5,6 +5,7 @@ import re
 from typing import Any, Literal
 
 from isoserve.backends.base import CacheDtype, CacheShape, Norm, Operations, Routing, Tensor
+from isoserve.backends.shards import ByHeads
 from isoserve.models import llama
 from isoserve.models.base import Count, Length, Positive, Size
 from isoserve.models.blocks import Experts, GatedMlp, Mixer, Mlp
@@ -77,12 +78,14 @@ class LatentAttention:
         self.shape, self.scale = shape, sharpness / math.sqrt(query_size)
         self.query_down = None
         if rank := shape.q_lora_rank:
-            self.query_down = loader.linear({f"{name}.q_a_proj": rank}, width, bias=bias)
+            self.query_down = loader.linear({f"{name}.q_a_proj": rank}, width, bias=bias, split="whole")
             self.query_norm = loader.norm(f"{name}.q_a_layernorm", rank, _LATENT_EPSILON)
         query = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
-        self.query = loader.linear({query: heads * query_size}, rank or width, bias=False)
+        self.query = loader.linear(
+            {query: heads * query_size}, rank or width, bias=False, split=ByHeads(heads, 1)
+        )
         self.key = loader.linear(
-            {f"{name}.kv_a_proj_with_mqa": latent + shape.qk_rope_head_dim}, width, bias=bias
+            {f"{name}.kv_a_proj_with_mqa": latent + shape.qk_rope_head_dim}, width, bias=bias, split="whole"
         )
         self.key_norm = loader.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPSILON)
         self.into, self.out_of = loader.absorbed(
@@ -100,7 +103,7 @@ class LatentAttention:
             queries = ops.linear(x, self.query, norm=norm)
         mixed = ops.latent_attention(
             queries,
-            ops.per_head(queries, self.into),
+            ops.per_head(queries, self.into, self.shape.kv_lora_rank),
             ops.linear(x, self.key, norm=norm),
             angles,
             layer=layer,
@@ -111,7 +114,8 @@ class LatentAttention:
             interleaved=self.shape.rope_interleave,
             cache_scale=self.cache_scale,
         )
-        return ops.linear(ops.per_head(mixed, self.out_of), self.out, residual=ops.wanted(x) if last else x)
+        values = ops.per_head(mixed, self.out_of, self.shape.v_head_dim)
+        return ops.linear(values, self.out, residual=ops.wanted(x) if last else x)
 
 
 class DeepseekV2(llama.Llama):

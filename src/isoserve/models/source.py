@@ -11,6 +11,7 @@ from typing import Any, cast, get_args
 import msgspec
 
 from isoserve.backends.base import Adapter, Backend, Dtype, Format
+from isoserve.backends.shards import ALONE, Shard
 from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.models.base import parse
@@ -108,10 +109,12 @@ class ModelSource:
         layout = self.scheme and self.scheme.layout("model.layers.0.self_attn.o_proj")
         # The format whose kernels do most of the work.
         self.kernels = _KERNELS[layout.code] if layout else self.format
-        tally = Tally(self.format, self.dtype, self.scheme)
+
+    def tally(self, shard: Shard = ALONE) -> Tally:
+        """Counts the parameters, and the most that a rank's weights can take."""
+        tally = Tally(self.format, self.dtype, self.scheme, shard)
         copy.copy(self.model).load(tally)
-        # The bytes are an estimate, until the weights are loaded.
-        self.parameters, self.weight_bytes = tally.parameters, tally.bytes
+        return tally
 
     def _is_consolidated(self, folder: Path, fetch: bool) -> bool:
         """As in vLLM, Mistral's own layout wins where a checkpoint has both."""
@@ -144,11 +147,13 @@ class ModelSource:
         asked = self._config.quantization
         if asked and self.scheme and asked not in self.scheme.names:
             raise SetupError(
-                f"The checkpoint is already quantized with {self.scheme.names[0]}; leave out --quantization {asked}."
+                f"The checkpoint is already quantized with {self.scheme.names[0]}; "
+                f"leave out --quantization {asked}."
             )
         if asked and not self.scheme and asked not in _ON_LOAD:
             raise SetupError(
-                f"--quantization {asked} needs a checkpoint in that format; for this one choose from {', '.join(_ON_LOAD)}."
+                f"--quantization {asked} needs a checkpoint in that format; "
+                f"for this one choose from {', '.join(_ON_LOAD)}."
             )
         return _ON_LOAD[asked] if asked and not self.scheme else None
 
@@ -165,19 +170,26 @@ class ModelSource:
 
     @reading_model()
     def load(self, backend: Backend) -> str:
-        """Returns a digest of all that decides the logits, the arithmetic aside."""
+        """On the first rank, returns a digest of all that decides the logits, the arithmetic aside."""
         tensors: Tensors = self._checkpoint or RandomTensors()
-        scaled_cache = self.cache_shape.dtype == "fp8"
+        first, scaled_cache = backend.shard.rank == 0, self.cache_shape.dtype == "fp8"
         self._loader = Loader(
             tensors, backend, self.format, dtype=self.dtype, scheme=self.scheme, scaled_cache=scaled_cache
         )
         with ExitStack() as stack:
             if checkpoint := self._checkpoint:
                 total = sum(entry.size for entry in checkpoint.entries.values())
-                checkpoint.advance = stack.enter_context(progress(total, self._config.use_tqdm_on_load))
+                checkpoint.advance = (
+                    stack.enter_context(progress(total, self._config.use_tqdm_on_load)) if first else int
+                )
+                checkpoint.digests = first
             self.model.load(self._loader)
         self.weight_bytes = self._loader.bytes
-        identity = f"{self.model.identity} {self.format} {self.cache_shape.dtype} {tensors.finish()}"
+        self.sample = self._digest(self._checkpoint.sample() if self._checkpoint else "")
+        return self._digest(tensors.finish())
+
+    def _digest(self, weights: str) -> str:
+        identity = f"{self.model.identity} {self.format} {self.cache_shape.dtype} {weights}"
         if self.scheme:
             identity += f" {self.scheme.identity}"
         # A Llama in int8 or int4 has no use for its dtype but the cache's.
@@ -187,5 +199,12 @@ class ModelSource:
 
     def attach(self, factors: Mapping[str, LowRank]) -> Adapter:
         """Puts an adapter on the device, once the model is there."""
-        own = {module: pair for name, pair in factors.items() if (module := self._rename(name))}
+        modules = {name: module for name in factors if (module := self._rename(name))}
+        own = {module: factors[name] for name, module in modules.items()}
+        if not own:
+            raise SetupError(
+                f"The adapter changes only parts that aren't run, such as {min(factors)!r}; use another."
+            )
+        if len(own) < len(modules):
+            raise SetupError("The adapter has two names for one module; save it again.")
         return self._loader.backend.adapter(self._loader.targets.place(own), self.dtype)

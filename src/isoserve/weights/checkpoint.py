@@ -32,7 +32,7 @@ _HELD = {
 }
 # The format's own limit.
 _MAX_HEADER_BYTES = 100_000_000
-_DIGEST_BYTES = 64 << 20
+_DIGEST_BYTES, _SAMPLE_BYTES = 64 << 20, 1024
 _CHECK = "check that the config belongs to these weights."
 
 Rename = Callable[[str], str | None]
@@ -106,7 +106,9 @@ class Checkpoint:
                     raise SetupError(f"{folder} holds {entry.name!r} twice; download the model again.")
                 self.entries[name] = entry
         self._unread = set(self.entries)
-        self._digest = xxhash.xxh3_128()
+        self._digest, self._sample = xxhash.xxh3_128(), xxhash.xxh3_128()
+        # One rank's digest serves for all, so the others needn't read beyond their shards.
+        self.digests = True
         # Hears the size of each tensor as it is read.
         self.advance: Callable[[int], object] = int
 
@@ -133,7 +135,8 @@ class Checkpoint:
         entry, dtypes = self.entry(name), (dtypes,) if isinstance(dtypes, str) else dtypes
         if entry.dtype not in dtypes:
             raise SetupError(
-                f"{entry.name!r} is stored as {entry.dtype!r} where the config gives {' or '.join(dtypes)}; {_CHECK}"
+                f"{entry.name!r} is stored as {entry.dtype!r} where the config gives "
+                f"{' or '.join(dtypes)}; {_CHECK}"
             )
         if entry.shape != shape:
             raise SetupError(
@@ -148,7 +151,8 @@ class Checkpoint:
                 stream.fileno(), lead + entry.size, prot=mmap.PROT_READ, offset=entry.offset - lead
             )
         self._digest.update(f"{name}:{entry.dtype}:".encode())
-        for start in range(lead, len(data), _DIGEST_BYTES):
+        self._sample.update(f"{name}:{entry.dtype}:".encode() + data[lead : lead + _SAMPLE_BYTES])
+        for start in range(lead, len(data) if self.digests else 0, _DIGEST_BYTES):
             self._digest.update(memoryview(data)[start : start + _DIGEST_BYTES])
             if entry.size > _DIGEST_BYTES:
                 data.madvise(mmap.MADV_DONTNEED)
@@ -167,6 +171,10 @@ class Checkpoint:
             name = self.entries[min(self._unread)].name
             raise SetupError(f"The checkpoint holds {name!r}, which the config has no place for; {_CHECK}")
         return self._digest.hexdigest()
+
+    def sample(self) -> str:
+        """A digest of each tensor's first bytes, by which ranks check that they have one checkpoint."""
+        return self._sample.hexdigest()
 
 
 class RandomTensors:

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Activation, Array, Backend, Dtype, Format, Linear, Norm
+from isoserve.backends.shards import ByHeads, Split
 from isoserve.backends.stored import Stored
 from isoserve.errors import SetupError
 from isoserve.weights.checkpoint import Checkpoint, Tensors
 from isoserve.weights.formats.base import Scheme
-from isoserve.weights.targets import Targets, split_heads
+from isoserve.weights.targets import Targets
 
 logger = logging.getLogger("isoserve")
 
@@ -64,11 +65,14 @@ class Loader:
         bias: bool,
         gated: bool = False,
         activation: Activation = "silu",
+        split: Split = "columns",
     ) -> Linear:
         """One matrix from the named modules, stacked in order."""
         parts = [self._read(name, rows, inputs) for name, rows in outputs.items()]
         biases = self._biases(outputs, bias)
-        packed = self._pack(next(iter(outputs)), parts, self.format, biases, activation if gated else None)
+        packed = self._pack(
+            next(iter(outputs)), parts, self.format, biases, activation if gated else None, split
+        )
         return self.targets.add(packed, outputs, inputs)
 
     def router(self, name: str, experts: int, inputs: int) -> Linear:
@@ -79,22 +83,31 @@ class Loader:
             else self.tensors.read(f"{name}.weight", experts, inputs)
         )
         packed = self._pack(
-            name, [Array("float32", stored.float32())], "float32", self._biases({name: experts}, False)
+            name,
+            [Array("float32", stored.float32())],
+            "float32",
+            self._biases({name: experts}, False),
+            split="whole",
         )
         return self.targets.add(packed, {name: experts}, inputs)
 
     def absorbed(
         self, name: str, heads: int, key_size: int, value_size: int, latent: int
-    ) -> tuple[list[Linear], list[Linear]]:
+    ) -> tuple[list[Linear | None], list[Linear | None]]:
         """A module that expands a latent to keys and values, as each head's maps into and out of it.
 
         The first runs against the direction of the stored scales, so both are in the model's dtype.
         """
-        weights = self._read(name, heads * (key_size + value_size), latent).float32()
-        keys, values = split_heads(weights, heads, key_size)
-        into = [self._pack(name, [Array("float32", key.T)], self.dtype) for key in keys]
-        out_of = [self._pack(name, [Array("float32", value)], self.dtype) for value in values]
-        self.targets.add_absorbed(name, into, out_of, key_size, weights.shape)
+        size = key_size + value_size
+        stored = self._read(name, heads * size, latent)
+        into: list[Linear | None] = [None] * heads
+        out_of = into.copy()
+        for head in self.backend.shard.own_heads(ByHeads(heads, 1)):
+            key, value = np.split(stored.rows(slice(head * size, (head + 1) * size)).float32(), [key_size])
+            into[head], out_of[head] = (
+                self._pack(name, [Array("float32", x)], self.dtype, split="whole") for x in (key.T, value)
+            )
+        self.targets.add_absorbed(name, into, out_of, key_size, stored.shape)
         return into, out_of
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
@@ -149,7 +162,8 @@ class Loader:
         for name, rows in outputs.items():
             if self.scheme and f"{name}.bias" in self.tensors and self.vector(f"{name}.bias", rows).any():
                 raise SetupError(
-                    f"The checkpoint holds '{name}.bias', which the config has no place for; check that the config belongs to these weights."
+                    f"The checkpoint holds '{name}.bias', which the config has no place for; "
+                    "check that the config belongs to these weights."
                 )
         return None
 
@@ -160,10 +174,11 @@ class Loader:
         format: Format,
         bias: NDArray[np.float32] | None = None,
         gate: Activation | None = None,
+        split: Split = "columns",
     ) -> Linear:
         try:
             linear = self.backend.linear(
-                parts, format, bias=bias, gated=bool(gate), activation=gate or "silu"
+                parts, format, bias=bias, gated=bool(gate), activation=gate or "silu", split=split
             )
         except ValueError as error:
             raise SetupError(f"Can't load {name!r}, as {error}; download the model again.") from error

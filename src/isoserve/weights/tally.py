@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Activation, Dtype, Format, Linear
+from isoserve.backends.shards import ALONE, ByHeads, Shard, Split
 from isoserve.backends.stored import NF4_SPAN
 from isoserve.weights.formats.base import Layout, Scheme
 from isoserve.weights.loader import Loader, table_format
@@ -22,17 +23,30 @@ class _Counted:
 
 
 class Tally(Loader):
-    def __init__(self, format: Format, dtype: Dtype, scheme: Scheme | None = None) -> None:
-        self.format, self.dtype, self.scheme = format, dtype, scheme
+    """Counts the whole model's parameters, and the bytes that one rank holds."""
+
+    def __init__(
+        self, format: Format, dtype: Dtype, scheme: Scheme | None = None, shard: Shard = ALONE
+    ) -> None:
+        self.format, self.dtype, self.scheme, self.shard = format, dtype, scheme, shard
         self.bytes = self.parameters = 0
 
-    def _count(self, outputs: int, inputs: int, format: Format, layout: Layout | None = None) -> Linear:
+    def _count(
+        self,
+        sizes: list[int],
+        inputs: int,
+        format: Format,
+        layout: Layout | None = None,
+        split: Split = "columns",
+        gated: bool = False,
+    ) -> Linear:
         if layout := layout or _LAYOUTS.get(format):
             bits = (8 if layout.code in ("float8", "int8") else 4) + 32 / (layout.span or inputs)
         else:
             bits = _BITS[format]
-        counted = _Counted(int(outputs * inputs * bits / 8))
-        self.parameters += outputs * inputs
+        rows = sum(own.stop - own.start for own in self.shard.rows(sizes, split, gated).slices)
+        counted = _Counted(int(rows * inputs * bits / 8))
+        self.parameters += sum(sizes) * inputs
         self.bytes += counted.bytes
         return counted
 
@@ -40,7 +54,7 @@ class Tally(Loader):
         return self.scheme.layout(module) if self.scheme else None
 
     def vector(self, name: str, width: int) -> NDArray[np.float32]:
-        self._count(1, width, "float32")
+        self._count([1], width, "float32", split="whole")
         return np.empty(0, np.float32)
 
     def linear(
@@ -51,18 +65,20 @@ class Tally(Loader):
         bias: bool,
         gated: bool = False,
         activation: Activation = "silu",
+        split: Split = "columns",
     ) -> Linear:
-        rows = sum(outputs.values())
-        self._count(rows, bias, "float32")
-        return self._count(rows, inputs, self.format, self._layout(next(iter(outputs))))
+        sizes = list(outputs.values())
+        if bias:
+            self._count(sizes, 1, "float32", None, split, gated)
+        return self._count(sizes, inputs, self.format, self._layout(next(iter(outputs))), split, gated)
 
     def router(self, name: str, experts: int, inputs: int) -> Linear:
-        return self._count(experts, inputs, "float32")
+        return self._count([experts], inputs, "float32", split="whole")
 
     def absorbed(
         self, name: str, heads: int, key_size: int, value_size: int, latent: int
-    ) -> tuple[list[Linear], list[Linear]]:
-        self._count(heads * (key_size + value_size), latent, self.dtype)
+    ) -> tuple[list[Linear | None], list[Linear | None]]:
+        self._count([heads * (key_size + value_size)], latent, self.dtype, split=ByHeads(heads, 1))
         return [], []
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
@@ -72,5 +88,5 @@ class Tally(Loader):
         self, embedding: str, head: str, vocabulary: int, width: int, *, tied: bool
     ) -> tuple[Linear, Linear]:
         format = table_format(self.format, self.dtype)
-        table = self._count(vocabulary, width, format)
-        return table, table if tied else self._count(vocabulary, width, format, self._layout(head))
+        table = self._count([vocabulary], width, format)
+        return table, table if tied else self._count([vocabulary], width, format, self._layout(head))

@@ -13,12 +13,6 @@ from isoserve.weights.adapters import LowRank
 Floats = NDArray[np.float32]
 
 
-def split_heads(rows: Floats, heads: int, key_size: int) -> tuple[Floats, Floats]:
-    """Each head's rows for its key, and for its value."""
-    by_head = rows.reshape(heads, -1, rows.shape[1])
-    return by_head[:, :key_size], by_head[:, key_size:]
-
-
 @dataclass(frozen=True, eq=False)
 class _Stack:
     matrix: Linear
@@ -40,16 +34,16 @@ class _Stack:
 @dataclass(frozen=True, eq=False)
 class _Absorbed:
     name: str
-    into: list[Linear]
-    out_of: list[Linear]
+    into: list[Linear | None]
+    out_of: list[Linear | None]
     key_size: int
 
     def place(self, factors: Mapping[str, LowRank]) -> Iterator[tuple[Linear, Floats, Floats]]:
         own = factors[self.name]
-        keys, values = split_heads(own.b, len(self.into), self.key_size)
-        for into, key, out_of, value in zip(self.into, keys, self.out_of, values, strict=True):
-            yield into, key.T, own.a.T
-            yield out_of, own.a, value
+        for into, out_of, b in zip(self.into, self.out_of, np.split(own.b, len(self.into)), strict=True):
+            if into and out_of:
+                yield into, b[: self.key_size].T, own.a.T
+                yield out_of, own.a, b[self.key_size :]
 
 
 class Targets:
@@ -62,7 +56,12 @@ class Targets:
         return matrix
 
     def add_absorbed(
-        self, name: str, into: list[Linear], out_of: list[Linear], key_size: int, shape: tuple[int, ...]
+        self,
+        name: str,
+        into: list[Linear | None],
+        out_of: list[Linear | None],
+        key_size: int,
+        shape: tuple[int, ...],
     ) -> None:
         self._modules[name] = _Absorbed(name, into, out_of, key_size), shape
 
@@ -71,7 +70,8 @@ class Targets:
         for name, own in factors.items():
             if name not in self._modules:
                 raise SetupError(
-                    f"The adapter changes {name!r}, which is no linear module of this model; use an adapter made for it."
+                    f"The adapter changes {name!r}, which is no linear module of this model; "
+                    "use an adapter made for it."
                 )
             if (shape := (len(own.b), own.a.shape[1])) != self._modules[name][1]:
                 raise SetupError(

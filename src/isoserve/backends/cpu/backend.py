@@ -18,13 +18,15 @@ from isoserve.backends.base import (
     Dtype,
     Format,
     Linear,
+    Link,
     Operations,
     Report,
     Rows,
 )
 from isoserve.backends.cpu import kernels
-from isoserve.backends.cpu.packing import Packer
+from isoserve.backends.cpu.packing import Packed, Packer
 from isoserve.backends.cpu.recorder import Recorder
+from isoserve.backends.shards import ALONE, Shard, Split
 from isoserve.backends.stored import Stored
 from isoserve.config import LogprobsMode, pages_for
 from isoserve.request import Sampling
@@ -57,12 +59,16 @@ class _Batch:
         if adapter:
             self.adapters[slot] = cast(_Adapter, adapter)
 
+    def constrain(self, slot: int, position: int, masks: NDArray[np.uint32]) -> None:
+        self.slots.constrain(slot, position, masks)
+
 
 @dataclass(frozen=True)
 class _Program:
     native: Any
     cache: Any
-    matrices: list[Any]
+    # What the native program points to.
+    held: list[Any]
 
     def run(self, batch: Batch, rows: list[Rows]) -> tuple[list[int], dict[int, Report]]:
         own = cast(_Batch, batch)
@@ -77,14 +83,20 @@ class _Program:
 class CpuBackend:
     arithmetic = "cpu-1"
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
-        self.instruction_set, self.threads = instruction_set, threads
+    def __init__(
+        self, instruction_set: str, threads: int, shard: Shard = ALONE, link: Link | None = None
+    ) -> None:
+        self.instruction_set, self.threads, self.shard = instruction_set, threads, shard
         # Larger steps push the activations out of the cache, unless there are many cores to hold them.
         self.step_rows = max(512, 64 * threads)
         self._native = kernels.load(instruction_set)
         self._device = self._native.Device(threads)
         compresses = instruction_set != "portable" and os.environ.get("ISOSERVE_COMPRESS") != "0"
         self._packer = Packer(self._native, self._device, compresses, self._native.Arena())
+        self._exchange = None
+        if link:
+            memory = link.memory(self._native.Exchange.bytes_needed(shard.ranks))
+            self._exchange = self._native.Exchange(shard.rank, shard.ranks, memory, link.carrier)
 
     def linear(
         self,
@@ -94,27 +106,41 @@ class CpuBackend:
         bias: NDArray[np.float32] | None,
         gated: bool,
         activation: Activation = "silu",
+        split: Split = "columns",
     ) -> Linear:
-        return cast(Linear, self._packer.pack(parts, format, bias, activation if gated else "none"))
+        return self._packer.share(parts, format, bias, activation if gated else "none", self.shard, split)
 
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
-        # An arena of its own goes when the adapter does. Stacked factors are part zeros, which don't compress.
+        # Its own arena goes when the adapter does. Stacked factors are part zeros, which don't compress.
         packer = replace(self._packer, compresses=False, arena=self._native.Arena())
         adapter = _Adapter(self._native.Adapter(), [])
-        for matrix, *pair in factors:
-            adapter.matrices.extend(packer.pack([factor], dtype) for factor in pair)
-            adapter.native.add(matrix, *adapter.matrices[-2:])
+        for target, a, b in factors:
+            if (packed := cast(Packed, target)).matrix:
+                pair = [packer.pack([factor], dtype) for factor in (a, Array(b.dtype, packed.own(b.values)))]
+                adapter.matrices.extend(pair)
+                adapter.native.add(packed.matrix, *pair)
         return adapter
+
+    def traffic(self) -> tuple[int, int]:
+        return (self._exchange.collectives, self._exchange.bytes) if self._exchange else (0, 0)
+
+    def abort(self) -> None:
+        if self._exchange:
+            self._exchange.abort()
 
     def rows_per_read(self, format: Format) -> float:
         return {"float32": 20.0, "int8": 6.0, "fp8": 5.0, "int4": 4.0, "nf4": 2.0}.get(format, 10.0)
 
     def _cache_shape(self, shape: CacheShape) -> Any:
         dtype = self._native.Dtype[shape.dtype]
-        return self._native.CacheShape(shape.layers, shape.heads, shape.head_size, dtype, shape.latent)
+        return self._native.CacheShape(
+            shape.layers, len(self.shard.kv_heads(shape.heads)), shape.head_size, dtype, shape.latent
+        )
 
     def page_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * shape.heads * int(self._cache_shape(shape).page_bytes())
+        return (
+            shape.layers * len(self.shard.kv_heads(shape.heads)) * int(self._cache_shape(shape).page_bytes())
+        )
 
     def batch(self, slots: int, max_length: int) -> Batch:
         return _Batch(self._native, slots, max_length)
@@ -122,8 +148,8 @@ class CpuBackend:
     def record(
         self, forward: Callable[[Operations], None], shape: CacheShape, *, pages: int, max_rows: int
     ) -> _Program:
-        cache = self._native.Cache(self._cache_shape(shape), pages)
+        cache = self._native.Cache(self._cache_shape(shape), pages, self.shard.part, self.shard.parts)
         program = self._native.Program(self._device, max_rows)
-        recorder = Recorder(self._native, program, cache, shape)
+        recorder = Recorder(self._native, program, cache, shape, self.shard, self._exchange)
         forward(recorder)
-        return _Program(program, cache, recorder.matrices)
+        return _Program(program, cache, [self._exchange, *recorder.matrices])

@@ -53,6 +53,32 @@ def default_threads(root: Path = Path("/")) -> int:
     return threads
 
 
+def _core_list(text: str) -> set[int]:
+    runs = (run.split("-") for run in text.strip().split(",") if run)
+    return {core for run in runs for core in range(int(run[0]), int(run[-1]) + 1)}
+
+
+def take_seat(index: int, count: int, root: Path = Path("/")) -> int:
+    """For one of `count` ranks on this machine: binds it to its NUMA nodes, and gives its share of threads.
+
+    Memory comes from the node of the thread that first touches it, so a rank's weights and cache follow.
+    """
+    threads = default_threads(root)
+    if count == 1:
+        return threads
+    files = sorted(
+        (root / "sys/devices/system/node").glob("node*/cpulist"), key=lambda file: int(file.parent.name[4:])
+    )
+    nodes = [cores for file in files if (cores := _core_list(file.read_text()) & os.sched_getaffinity(0))]
+    if len(nodes) < 2:
+        return max(1, threads // count)
+    first = index * len(nodes) // count
+    own = nodes[first : max(first + 1, (index + 1) * len(nodes) // count)]
+    os.sched_setaffinity(0, set().union(*own))
+    neighbours = sum(other * len(nodes) // count == first for other in range(count))
+    return max(1, min(threads // count, default_threads(root) // neighbours))
+
+
 def total_memory(root: Path = Path("/")) -> int:
     """In bytes: the machine's memory, or the container's limit if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

@@ -1,15 +1,17 @@
 """Chooses the native format for stored weights, and packs them."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Format
+from isoserve.backends.shards import Rows, Shard, Split
 from isoserve.backends.stored import NF4, NF4_SPAN, Array, Quantized, Stored
 
 logger = logging.getLogger("isoserve")
@@ -45,12 +47,65 @@ def _source(part: Stored, dtypes: Any) -> tuple[Any, ...]:
     return part.codes, dtypes.float32, False, part.scales, part.zeros
 
 
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A rank's share of a stack of matrices. It has no native matrix if that share is empty."""
+
+    matrix: Any
+    inputs: int
+    sizes: list[int]
+    rows: Rows
+    gated: bool
+
+    @property
+    def bytes(self) -> int:
+        return int(self.matrix.bytes) if self.matrix else 0
+
+    @property
+    def outputs(self) -> int:
+        """The width of the tensor that it writes into."""
+        if self.rows.bounds:
+            return self.rows.bounds[-1]
+        return sum(own.stop - own.start for own in self.rows.slices) // (2 if self.gated else 1)
+
+    def own(self, stacked: NDArray[Any]) -> NDArray[Any]:
+        """This rank's entries of an array that has one for each row."""
+        starts = itertools.accumulate(self.sizes, initial=0)
+        return np.concatenate(
+            [stacked[start:][own] for start, own in zip(starts, self.rows.slices, strict=False)]
+        )
+
+
 @dataclass(frozen=True)
 class Packer:
     native: Any
     device: Any
     compresses: bool
     arena: Any
+
+    def share(
+        self,
+        parts: Sequence[Stored],
+        format: Format,
+        bias: NDArray[np.float32] | None,
+        gate: str,
+        shard: Shard,
+        split: Split,
+    ) -> Packed:
+        first, sizes = parts[0], [part.shape[0] for part in parts]
+        empty = Packed(None, first.shape[1], sizes, shard.rows(sizes, split, gate != "none"), gate != "none")
+        own = [
+            part.rows(rows)
+            for part, rows in zip(parts, empty.rows.slices, strict=True)
+            if rows.stop > rows.start
+        ]
+        # Decided on the whole stack, so that every rank count computes in one format.
+        if len({_kind(part) for part in parts}) > 1 or (isinstance(first, Quantized) and not _span(first)):
+            _warn_of_widening()
+            own = [Array("float32", part.float32()) for part in own]
+        if not own:
+            return empty
+        return replace(empty, matrix=self.pack(own, format, None if bias is None else empty.own(bias), gate))
 
     def pack(
         self,
@@ -60,9 +115,6 @@ class Packer:
         gate: str = "none",
     ) -> Any:
         first = parts[0]
-        if len({_kind(part) for part in parts}) > 1 or (isinstance(first, Quantized) and not _span(first)):
-            _warn_of_widening()
-            return self.pack([Array("float32", part.float32()) for part in parts], format, bias, gate)
         name: str = format
         span, table, order = 0, None, None
         if isinstance(first, Quantized):

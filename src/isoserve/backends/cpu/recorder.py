@@ -1,8 +1,11 @@
-"""The `Operations` protocol, recorded into a native program."""
+"""The `Operations` protocol, recorded into a native program.
+
+A rank computes only its own columns of a tensor. The others are gathered when an operation first needs them.
+"""
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,19 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import CacheShape, Linear, Norm, Routing, Tensor
+from isoserve.backends.cpu.packing import Packed
+from isoserve.backends.shards import ByHeads, Shard
+
+Route = tuple[int, int, int]
+"""A peer, a first column and a width."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Tensor:
     buffer: Any
     width: int
     wanted: bool
+    # Where each rank's columns begin, or None if this rank has them all.
+    bounds: list[int] | None
 
 
+# The kernels read these two by name.
 @dataclass(frozen=True)
 class _Attention:
-    """The kernels read these by name."""
-
     layer: int
     scale: float
     window: int
@@ -33,31 +42,81 @@ class _Attention:
     value_scale: float
 
 
+@dataclass(frozen=True)
+class _Transfer:
+    sends: list[Route]
+    receives: list[Route]
+    widest: int
+    overlays: bool
+
+
 def _own(x: Tensor) -> _Tensor:
     return cast(_Tensor, x)
 
 
+def _run(bounds: Sequence[int], rank: int) -> tuple[int, int]:
+    return bounds[rank], bounds[rank + 1] - bounds[rank]
+
+
 class Recorder:
-    def __init__(self, native: Any, program: Any, cache: Any, shape: CacheShape) -> None:
-        self._program, self._cache, self._shape, self._none = program, cache, shape, native.Tensor()
+    def __init__(
+        self, native: Any, program: Any, cache: Any, shape: CacheShape, shard: Shard, exchange: Any
+    ) -> None:
+        self._native, self._program, self._cache, self._shape = native, program, cache, shape
+        self._shard, self._exchange, self._ranks = shard, exchange, range(shard.ranks)
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)
         # The program only points to these.
-        self.matrices: list[Any] = []
+        self.matrices: list[Packed] = []
 
-    def _new(self, width: int, wanted: bool) -> _Tensor:
+    def _new(self, width: int, wanted: bool, bounds: list[int] | None = None) -> _Tensor:
         spare = self._spare[width]
-        tensor = _Tensor(spare.pop() if spare else self._program.tensor(width), width, wanted)
+        buffer = spare.pop() if spare else self._program.tensor(width)
+        tensor = _Tensor(buffer, width, wanted, bounds if self._exchange else None)
         # Once the model drops a tensor no later operation can name it, so its buffer is free.
         weakref.finalize(tensor, spare.append, tensor.buffer)
         return tensor
 
-    def _keep(self, weights: Linear) -> Any:
-        self.matrices.append(weights)
-        return weights
+    def _keep(self, weights: Linear) -> Packed:
+        self.matrices.append(cast(Packed, weights))
+        return self.matrices[-1]
+
+    def _transfer(
+        self, sends: Iterable[Route], receives: Iterable[Route], widest: int, overlays: bool = False
+    ) -> Any:
+        sent, received = ([route for route in routes if route[2]] for routes in (sends, receives))
+        return self._native.Gather(self._exchange, _Transfer(sent, received, widest, overlays))
+
+    def _gather(self, bounds: list[int] | None, senders: Sequence[int], receivers: Sequence[int]) -> Any:
+        if bounds is None:
+            return self._native.Gather()
+        me = self._shard.rank
+        return self._transfer(
+            [(peer, *_run(bounds, me)) for peer in receivers if peer != me and me in senders],
+            [(peer, *_run(bounds, peer)) for peer in senders if peer != me and me in receivers],
+            max(_run(bounds, rank)[1] for rank in self._ranks),
+        )
+
+    def _whole(self, tensor: Tensor) -> Any:
+        x = _own(tensor)
+        if x.bounds:
+            self._program.transfer(
+                self._gather(x.bounds, self._ranks, self._ranks), x.buffer, x.buffer, x.wanted
+            )
+            x.bounds = None
+        return x.buffer
+
+    def _mine(self, buffer: Any, bounds: list[int] | None) -> Any:
+        return buffer.columns(*_run(bounds, self._shard.rank)) if bounds else buffer
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
-        out = self._new(self._keep(table).inputs, False)
-        self._program.embed(table, scale, out.buffer)
+        packed = self._keep(table)
+        out = self._new(packed.inputs, False)
+        self._program.embed(packed.matrix, packed.rows.slices[0].start, packed.outputs, scale, out.buffer)
+        if self._exchange:
+            routes = [(peer, 0, out.width) for peer in self._ranks if peer != self._shard.rank]
+            self._program.transfer(
+                self._transfer(routes, routes, out.width, True), out.buffer, out.buffer, False
+            )
         return out
 
     def angles(self, frequencies: NDArray[np.float32], scale: float = 1.0) -> Tensor:
@@ -68,20 +127,30 @@ class Recorder:
     def linear(
         self, x: Tensor, weights: Linear, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        out = self._new(self._keep(weights).outputs, _own(x).wanted)
+        packed, source = self._keep(weights), self._whole(x)
+        out = self._new(packed.outputs, _own(x).wanted, packed.rows.bounds)
         assert residual is None or _own(residual).wanted == out.wanted
-        added = _own(residual).buffer if residual else self._none
-        self._program.linear(weights, _own(x).buffer, out.buffer, added, norm, out.wanted)
+        added = self._mine(self._whole(residual), out.bounds) if residual else self._native.Tensor()
+        if packed.matrix:
+            self._program.linear(
+                packed.matrix, source, self._mine(out.buffer, out.bounds), added, norm, out.wanted
+            )
         return out
 
-    def per_head(self, x: Tensor, weights: Sequence[Linear]) -> Tensor:
-        out = self._new(sum(self._keep(head).outputs for head in weights), _own(x).wanted)
-        self._program.per_head(weights, _own(x).buffer, out.buffer, out.wanted)
+    def per_head(self, x: Tensor, weights: Sequence[Linear | None], size: int) -> Tensor:
+        heads = ByHeads(len(weights), 1)
+        out = self._new(len(weights) * size, _own(x).wanted, self._shard.head_bounds(heads, size))
+        bounds = self._shard.head_bounds(heads, x.width // len(weights))
+        assert _own(x).bounds in (None, bounds)
+        if matrices := [self._keep(head).matrix for head in weights if head]:
+            self._program.per_head(
+                matrices, self._mine(_own(x).buffer, bounds), self._mine(out.buffer, out.bounds), out.wanted
+            )
         return out
 
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         out = self._new(x.width, _own(x).wanted)
-        self._program.add_normed(_own(x).buffer, out.buffer, _own(residual).buffer, norm, out.wanted)
+        self._program.add_normed(self._whole(x), out.buffer, self._whole(residual), norm, out.wanted)
         return out
 
     def experts(
@@ -94,10 +163,23 @@ class Recorder:
         norm: Norm,
         residual: Tensor,
     ) -> Tensor:
-        out = self._new(residual.width, _own(x).wanted)
         gate_ups, downs = ([self._keep(matrix) for matrix in side] for side in zip(*experts, strict=True))
-        buffers = (_own(tensor).buffer for tensor in (x, logits, out, residual))
-        self._program.experts(gate_ups, downs, routing, *buffers, norm, out.wanted)
+        out, inner = self._new(residual.width, _own(x).wanted, downs[0].rows.bounds), gate_ups[0].rows
+        # The residual's own columns are all that is read, so a shared expert's needn't be gathered.
+        added = _own(residual).buffer if _own(residual).bounds == out.bounds else self._whole(residual)
+        self._program.experts(
+            *([packed.matrix for packed in side if packed.matrix] for side in (gate_ups, downs)),
+            routing,
+            self._whole(x),
+            self._whole(logits),
+            self._mine(out.buffer, out.bounds),
+            self._mine(added, out.bounds),
+            norm,
+            downs[0].inputs,
+            inner.slices[0].start,
+            self._gather(inner.bounds, self._ranks, self._ranks),
+            out.wanted,
+        )
         return out
 
     def attention(
@@ -113,15 +195,19 @@ class Recorder:
         norms: tuple[Norm, Norm] | None = None,
         cache_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
-        queries, keys = heads * self._shape.head_size, self._shape.heads * self._shape.head_size
-        out, columns = self._new(queries, wanted_only), _own(qkv).buffer.columns
-        parts = columns(0, queries), columns(queries, keys), columns(queries + keys, keys), self._none
+        kv_heads, size = self._shape.heads, self._shape.head_size
+        queries, keys = self._shard.group_heads(ByHeads(heads, kv_heads)), self._shard.kv_heads(kv_heads)
+        starts = 0, len(queries), len(queries) + len(keys)
+        if self._shard.parts > 1:
+            starts = queries.start, heads + keys.start, heads + kv_heads + keys.start
+        whole = self._whole(qkv)
+        parts = [
+            whole.columns(start * size, len(own) * size)
+            for start, own in zip(starts, (queries, keys, keys), strict=True)
+        ]
         query_norm, key_norm = norms or (None, None)
         spec = _Attention(layer, scale, window, query_norm, key_norm, False, *cache_scales)
-        self._program.attention(
-            self._cache, spec, heads, *parts, _own(angles).buffer, out.buffer, wanted_only
-        )
-        return out
+        return self._attend(spec, heads, [*parts, self._native.Tensor(), _own(angles).buffer], wanted_only)
 
     def latent_attention(
         self,
@@ -138,21 +224,58 @@ class Recorder:
         interleaved: bool,
         cache_scale: float,
     ) -> Tensor:
-        out = self._new(absorbed.width, wanted_only)
-        parts = _own(queries).buffer, _own(keys).buffer, self._none, _own(absorbed).buffer
+        own, group, views = self._shard.group_heads(ByHeads(heads, 1)), self._shard.group, []
+        for x in map(_own, (queries, absorbed)):
+            if len(group) > 1:
+                self._program.transfer(self._gather(x.bounds, group, group), x.buffer, x.buffer, False)
+            views.append(x.buffer.columns(own.start * x.width // heads, len(own) * x.width // heads))
+        parts = [views[0], self._whole(keys), self._native.Tensor(), views[1], _own(angles).buffer]
         spec = _Attention(layer, scale, 0, None, norm, interleaved, cache_scale, cache_scale)
-        self._program.attention(
-            self._cache, spec, heads, *parts, _own(angles).buffer, out.buffer, wanted_only
+        return self._attend(spec, heads, parts, wanted_only)
+
+    def _attend(self, spec: _Attention, count: int, inputs: list[Any], wanted: bool) -> Tensor:
+        """Attends for the group's heads over this rank's stripes. Each head's owner then joins its pieces."""
+        shard, heads, size = (
+            self._shard,
+            ByHeads(count, self._shape.heads),
+            self._shape.latent or self._shape.head_size,
         )
+        out, shared = (
+            self._new(count * size, wanted, shard.head_bounds(heads, size)),
+            shard.group_heads(heads),
+        )
+        own = self._mine(out.buffer, out.bounds)
+        if shard.parts == 1:
+            if shared:
+                self._program.attention(self._cache, spec, len(shared), *inputs, own, wanted)
+            return out
+        piece = self._cache.piece_width
+        bounds = shard.head_bounds(heads, piece)
+        width = _run(bounds, shard.rank)[1]
+        given, taken = self._new(count * piece, wanted), self._new(shard.parts * width, wanted)
+        if shared:
+            pieces = given.buffer.columns(shared.start * piece, len(shared) * piece)
+            self._program.attention(self._cache, spec, len(shared), *inputs, pieces, wanted)
+        transfer = self._transfer(
+            [(peer, *_run(bounds, peer)) for peer in shard.group],
+            [(peer, part * width, width) for part, peer in enumerate(shard.group)],
+            given.width,
+        )
+        self._program.transfer(transfer, given.buffer, taken.buffer, wanted)
+        self._program.join_pieces(self._cache, spec.window, spec.value_scale, taken.buffer, own, wanted)
         return out
 
     def wanted(self, x: Tensor) -> Tensor:
         if _own(x).wanted:
             return x
         out = self._new(x.width, True)
-        self._program.select_wanted(_own(x).buffer, out.buffer)
+        self._program.select_wanted(self._whole(x), out.buffer)
         return out
 
     def sample(self, x: Tensor, head: Linear, *, norm: Norm) -> None:
         assert _own(x).wanted
-        self._program.sample(self._keep(head), _own(x).buffer, norm)
+        packed, source = self._keep(head), self._whole(x)
+        gather = self._gather(packed.rows.bounds, self._ranks, [0])
+        self._program.sample(
+            packed.matrix, packed.rows.slices[0].start, source, norm, gather, self._shard.rank == 0
+        )

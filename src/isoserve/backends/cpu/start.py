@@ -4,9 +4,10 @@ import logging
 
 import numpy as np
 
-from isoserve.backends.base import Array, Backend, CacheShape, Format, Norm, Operations, Report
+from isoserve.backends.base import Array, Backend, CacheShape, Format, Link, Norm, Operations, Report
 from isoserve.backends.cpu import kernels, machine
 from isoserve.backends.cpu.backend import CpuBackend
+from isoserve.backends.shards import ALONE, Shard
 from isoserve.config import Config
 from isoserve.errors import SetupError
 from isoserve.request import Sampling
@@ -34,19 +35,32 @@ def _probe(instruction_set: str, format: Format) -> list[dict[int, Report]]:
     return [program.run(batch, [rows])[1] for rows in ((0, 0, 20, 2), (0, 20, 1, 1))]
 
 
-def _agrees(instruction_set: str, format: Format) -> bool:
-    return _probe(instruction_set, format) == _probe("portable", format)
+def _threads(config: Config) -> int:
+    """Binds this rank to its cores too."""
+    index, count = config.seat
+    cores = config.cores
+    if config.rank_cores:
+        if len(config.rank_cores) < count:
+            raise SetupError(
+                f"VLLM_CPU_OMP_THREADS_BIND has {len(config.rank_cores)} lists of cores for {count} ranks; "
+                "give one for each."
+            )
+        cores = config.rank_cores[index]
+    elif cores:
+        first = index * len(cores) // count
+        cores = cores[first : max(first + 1, (index + 1) * len(cores) // count)]
+    if cores:
+        machine.bind_cores(cores)
+    share = len(cores) if cores else machine.take_seat(index, count)
+    return config.threads or share
 
 
-def start_backend(config: Config, format: Format) -> Backend:
-    if config.cores:
-        machine.bind_cores(config.cores)
-    threads = config.threads or (len(config.cores) if config.cores else machine.default_threads())
-    forced = kernels.forced()
+def start_backend(config: Config, format: Format, shard: Shard = ALONE, link: Link | None = None) -> Backend:
+    threads, forced, expected = _threads(config), kernels.forced(), _probe("portable", format)
     for name in [forced] if forced else kernels.instruction_sets():
-        if _agrees(name, format):
+        if _probe(name, format) == expected:
             try:
-                return CpuBackend(name, threads)
+                return CpuBackend(name, threads, shard, link)
             except RuntimeError as error:
                 raise SetupError(f"Can't start {threads} threads ({error}); lower --threads.") from error
         logger.warning("The %s kernels give other bits on this processor, so they aren't used.", name)

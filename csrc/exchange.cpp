@@ -1,0 +1,120 @@
+#include "exchange.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+
+namespace isoserve {
+namespace {
+
+// Holds a row of the widest tensor that a config may describe.
+constexpr size_t kRoundBytes = 4 << 20;
+// Ranks meet several times a layer, so one that is this late has hung.
+constexpr timespec kPatience = {.tv_sec = 300, .tv_nsec = 0};
+
+long futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout = nullptr) {
+  return syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+}  // namespace
+
+// A rank fills one side while its peers may still be reading the other.
+struct Exchange::Mailbox {
+  alignas(128) std::atomic<uint32_t> round;
+  std::atomic<uint32_t> sleepers, broken;
+  struct {
+    alignas(128) uint32_t starts[kMaxRanks];
+    float values[kRoundBytes / sizeof(float)];
+  } sides[2];
+};
+
+size_t Exchange::bytes_needed(int ranks) { return ranks * sizeof(Mailbox); }
+
+Exchange::Mailbox& Exchange::mailbox(int rank) const { return reinterpret_cast<Mailbox*>(memory_)[rank]; }
+
+void Exchange::check(const Transfer& transfer, int from_width, int to_width) const {
+  require(transfer.widest > 0 && size_t(transfer.widest) <= kRoundBytes / sizeof(float),
+          "a row is too wide to pass between ranks");
+  auto fits = [&](const Transfer::Route& route, int width) {
+    return route.peer >= 0 && route.peer < ranks_ && route.column >= 0 && route.width > 0 &&
+           route.width <= std::min(transfer.widest, width - route.column);
+  };
+  int packed = 0, column = -1;
+  for (const auto& route : transfer.sends) {
+    require(fits(route, from_width), "a route is out of range");
+    if (std::exchange(column, route.column) != route.column) packed += route.width;
+  }
+  for (const auto& route : transfer.receives) require(fits(route, to_width), "a route is out of range");
+  require(packed <= transfer.widest, "the routes are wider than stated");
+}
+
+void Exchange::abort() {
+  for (int rank = 0; rank < ranks_; ++rank) mailbox(rank).broken = 1;
+  for (int rank = 0; rank < ranks_; ++rank)
+    mailbox(rank).round += 1 << 30, futex(mailbox(rank).round, FUTEX_WAKE, INT_MAX);
+}
+
+// Publishes this round, and waits until every rank has.
+void Exchange::meet() {
+  Mailbox& own = mailbox(rank_);
+  ++own.round;
+  if (own.sleepers) futex(own.round, FUTEX_WAKE, INT_MAX);
+  for (int rank = 0; rank < ranks_ && !own.broken; ++rank) {
+    Mailbox& other = mailbox(rank);
+    if (spin_until([&] { return other.round != round_; })) continue;
+    ++other.sleepers;
+    while (other.round == round_)
+      if (futex(other.round, FUTEX_WAIT, round_, &kPatience) && errno == ETIMEDOUT) abort();
+    --other.sleepers;
+  }
+  ++round_;
+  if (own.broken) throw std::runtime_error("a rank has died or hung");
+}
+
+void Exchange::run(const Transfer& transfer, Tensor from, Tensor to, int rows) {
+  int most = int(kRoundBytes / sizeof(float)) / transfer.widest;
+  for (int first = 0; first < rows; first += most) {
+    int count = std::min(most, rows - first), side = carrier_ ? 0 : round_ % 2, column = -1;
+    auto& outbox = mailbox(rank_).sides[side];
+    auto parcel = [&](int peer, const float* values, int width) {
+      return Parcel(peer, reinterpret_cast<const char*>(values) - memory_, count * width * sizeof(float));
+    };
+    std::vector<Parcel> sent, received;
+    float *start = outbox.values, *end = start;
+    for (const auto& route : transfer.sends) {
+      // Peers that get the same columns share one copy.
+      if (std::exchange(column, route.column) != route.column) {
+        start = end;
+        for (int r = first; r < first + count; ++r) end = std::copy_n(from.row(r) + column, route.width, end);
+      }
+      outbox.starts[route.peer] = uint32_t(start - outbox.values);
+      if (route.peer == rank_) continue;
+      bytes += count * route.width * sizeof(float);
+      if (carrier_) sent.push_back(parcel(route.peer, start, route.width));
+    }
+    ++collectives;
+    if (carrier_) {
+      for (const auto& route : transfer.receives)
+        if (route.peer != rank_)
+          received.push_back(parcel(route.peer, mailbox(route.peer).sides[0].values, route.width));
+      carrier_(sent, received);
+    } else {
+      meet();
+    }
+    for (const auto& route : transfer.receives) {
+      const auto& inbox = mailbox(route.peer).sides[side];
+      const float* values = inbox.values + inbox.starts[rank_];
+      for (int r = first; r < first + count; ++r, values += route.width) {
+        float* out = to.row(r) + route.column;
+        if (!transfer.overlays) std::copy_n(values, route.width, out);
+        for (int k = 0; transfer.overlays && k < route.width; ++k)
+          store(out + k, load<uint32_t>(out + k) | load<uint32_t>(values + k));
+      }
+    }
+  }
+}
+
+}  // namespace isoserve

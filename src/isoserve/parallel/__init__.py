@@ -1,0 +1,1 @@
+"""Ranks: the processes that share one model, and how they start and talk."""

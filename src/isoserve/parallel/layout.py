@@ -1,0 +1,46 @@
+"""Which layouts are possible. It imports little, so a bad one is refused before anything starts."""
+
+import importlib.util
+import os
+
+import msgspec
+
+from isoserve.config import Config
+from isoserve.errors import SetupError
+
+MAX_RANKS = 64
+# Each must divide the eight stripes of attention.
+_PARTS = (1, 2, 4, 8)
+
+
+def uses_gloo(config: Config) -> bool:
+    """Ranks on one machine share memory, unless told otherwise."""
+    asked = os.environ.get("ISOSERVE_COLLECTIVES", "")
+    if asked not in ("", "gloo"):
+        raise SetupError(f"ISOSERVE_COLLECTIVES is {asked!r}; unset it, or set it to gloo.")
+    return config.tensor_parallel_size > 1 and (
+        asked == "gloo" or config.distributed_executor_backend == "ray"
+    )
+
+
+def checked(config: Config) -> Config:
+    """The config, with a seat for each rank that `mp` will start."""
+    ranks, parts = config.tensor_parallel_size, config.decode_context_parallel_size
+    if not 1 <= ranks <= MAX_RANKS:
+        raise SetupError(f"--tensor-parallel-size is {ranks}; choose from 1 to {MAX_RANKS}.")
+    if parts not in _PARTS:
+        raise SetupError(f"--decode-context-parallel-size is {parts}; choose 1, 2, 4 or 8.")
+    if ranks % parts:
+        raise SetupError(
+            f"--decode-context-parallel-size {parts} reuses the tensor ranks, so it must divide their "
+            f"number, {ranks}; set --tensor-parallel-size {-(-ranks // parts) * parts}."
+        )
+    ray = config.distributed_executor_backend == "ray"
+    if ray and not importlib.util.find_spec("ray"):
+        raise SetupError("Ray isn't installed; run pip install 'isoserve[ray]' on every node.")
+    if uses_gloo(config) and not importlib.util.find_spec("torch"):
+        raise SetupError(
+            "These ranks need torch.distributed; run pip install 'isoserve[parallel]' on every node."
+        )
+    index, count = config.seat
+    return config if ray else msgspec.structs.replace(config, seat=(index, max(count, index + ranks)))
