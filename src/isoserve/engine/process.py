@@ -15,7 +15,7 @@ import msgspec
 from isoserve.config import Config, ServerConfig, TextConfig
 from isoserve.errors import SetupError
 from isoserve.logs import start_logging
-from isoserve.request import EngineInfo, Request, Step
+from isoserve.request import EngineInfo, Request, Step, Vocabulary
 
 if TYPE_CHECKING:
     import zmq
@@ -43,6 +43,10 @@ class UnloadAdapter(msgspec.Struct, tag=True):
     digest: str
 
 
+class SetVocabulary(msgspec.Struct, tag=True):
+    vocabulary: Vocabulary
+
+
 class Ready(msgspec.Struct, tag=True, array_like=True):
     info: EngineInfo
 
@@ -66,7 +70,7 @@ class AdapterLoaded(msgspec.Struct, tag=True, array_like=True):
     error: str = ""
 
 
-Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter
+Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter | SetVocabulary
 Result = Stepped | ResetDone | AdapterLoaded
 Event = Ready | Failed | Result
 
@@ -143,6 +147,8 @@ def _serve(engine: "Engine", channel: "zmq.Socket[bytes]") -> None:
                     channel.send(encode(_load_adapter(engine, folder)))
                 case UnloadAdapter(digest):
                     engine.unload_adapter(digest)
+                case SetVocabulary(vocabulary):
+                    engine.set_vocabulary(vocabulary)
         channel.send(encode(Stepped(engine.step())))
 
 

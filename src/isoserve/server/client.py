@@ -8,8 +8,17 @@ from collections import deque
 from collections.abc import Iterable
 
 from isoserve.config import Config
-from isoserve.engine.process import Abort, AdapterLoaded, Add, EngineProcess, Reset, ResetDone, Result
-from isoserve.request import EngineInfo, Stats
+from isoserve.engine.process import (
+    Abort,
+    AdapterLoaded,
+    Add,
+    EngineProcess,
+    Reset,
+    ResetDone,
+    Result,
+    SetVocabulary,
+)
+from isoserve.request import EngineInfo, Stats, Vocabulary
 from isoserve.server.adapters import Adapter, Adapters
 from isoserve.server.job import ApiError, Choice, Job
 from isoserve.server.metrics import Metrics
@@ -35,6 +44,7 @@ class EngineClient:
         self._in_engine: dict[int, Choice] = {}
         self._on_trial: Choice | None = None
         self._resets: deque[asyncio.Future[bool]] = deque()
+        self._vocabulary: SetVocabulary | None = None
         self.adapters = Adapters(config, self._on_lost_adapter)
         if config.enable_lora:
             metrics.follow_adapters(self._adapter_names)
@@ -55,6 +65,12 @@ class EngineClient:
         self._fail_all("The server is stopping.")
         if self._connection:
             self._connection.end("The server is stopping.")
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Call it once, before the first job that has a grammar."""
+        self._vocabulary = SetVocabulary(vocabulary)
+        if self._connection:
+            self._connection.send(self._vocabulary)
 
     def submit(self, job: Job, adapter: Adapter | None = None) -> None:
         """Starts a job. Call `release` when its request ends, however it ends."""
@@ -185,6 +201,8 @@ class EngineClient:
             self._in_engine.clear()
             self._connection = await restart(self._config, info, self._on_event, self._on_failed_start)
             logger.info("The new engine is ready.")
+            if self._vocabulary:
+                self._connection.send(self._vocabulary)
             self.adapters.connect(self._connection)
             self._resume()
 
