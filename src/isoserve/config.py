@@ -41,6 +41,10 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     # Seeds the picker of seeds for requests that bring none. None is system entropy.
     seed: int | None = None
     max_logprobs: int = 20
+    enable_auto_tool_choice: bool = False
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    structured_outputs_config: dict[str, Any] = {}
 
 
 class LoraModule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -92,6 +96,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     # These have environment variables and no flags.
     dev_mode: bool = False
     allow_runtime_lora_updating: bool = False
+    enable_responses_api_store: bool = False
     keep_alive_timeout: int = 5
     max_choices: int = 16384
     max_prompts: int = 1024
