@@ -53,6 +53,12 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "spec_model": Flag("value", "the same as --speculative-config.model"),
         "spec_tokens": Flag("value", "the same as --speculative-config.num_speculative_tokens"),
     },
+    "ranks": {
+        "tensor_parallel_size": Flag("value", "ranks that divide the weights (1)"),
+        "decode_context_parallel_size": Flag("value", "how many of them divide a request's cache (1)"),
+        "data_parallel_size": Flag("value", "replicas of the engine (1)"),
+        "distributed_executor_backend": Flag("value", "mp (this machine; uni is the same) or ray"),
+    },
     "adapters": {
         "enable_lora": Flag("switch", "allow LoRA adapters"),
         "lora_modules": Flag("values", "adapters to serve: NAME=PATH, or JSON with name and path"),
@@ -164,12 +170,10 @@ def _refuse(feature: str, **names: str) -> dict[str, Refusal]:
 
 
 REFUSED: dict[str, Refusal] = {
+    **_refuse("use --tensor-parallel-size", value="pipeline_parallel_size=1 prefill_context_parallel_size=1"),
     **_refuse(
-        "more than one rank",
-        value="""tensor_parallel_size=1 decode_context_parallel_size=1 data_parallel_size=1
-            pipeline_parallel_size=1 prefill_context_parallel_size=1 distributed_executor_backend=mp,uni""",
+        "several machines need Ray", switch="headless", value="nnodes=1 kv_transfer_config kv_events_config"
     ),
-    **_refuse("several machines", switch="headless", value="nnodes=1 kv_transfer_config kv_events_config"),
     **_refuse("other devices than the CPU", value="device=auto,cpu"),
     **_refuse("tool calls", switch="enable_auto_tool_choice", value="tool_call_parser tool_server"),
     **_refuse("reasoning parsers", value="reasoning_parser"),

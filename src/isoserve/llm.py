@@ -54,6 +54,8 @@ class LLM:
         if not flags.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
             flags |= {"max_num_seqs": 256, "max_num_batched_tokens": 4096}
         self._config = resolve({"seed": 0, **flags, "model": model})
+        if self._config.data_parallel_size > 1:
+            raise SetupError("Only the server takes data_parallel_size; here, make one LLM in each process.")
         text = ModelText(self._config)
         self._engine = Engine(self._config)
         self._processor = Processor(self._config, text, self._engine.info)

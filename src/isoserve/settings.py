@@ -13,6 +13,7 @@ import msgspec
 from isoserve.config import Config, LoraModule, Quantization, ServerConfig, Speculation, TextConfig
 from isoserve.errors import SetupError
 from isoserve.flags import BUILT, NO_EFFECT, REFUSED, spelled
+from isoserve.parallel.layout import checked
 from isoserve.sampling_params import brief
 
 logger = logging.getLogger("isoserve")
@@ -30,6 +31,7 @@ _SYNONYMS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
     },
     "max_model_len": {"auto": -1},
+    "distributed_executor_backend": {"uni": "mp"},
 }
 # The least value of each number. The rest are at least 1.
 _LEAST = {
@@ -92,6 +94,7 @@ def resolve(flags: Mapping[str, Any], unknown: Sequence[str] = ()) -> Config:
         raise SetupError("--lora-modules gives two adapters one name; rename one.")
     if "" in config.server.api_key:
         raise SetupError("--api-key must not be empty; give a key or leave the flag out.")
+    checked(config)
     return config
 
 
@@ -226,16 +229,21 @@ def _read_environment(values: dict[str, Any]) -> None:
 
     binding = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "").replace(" ", "")
     if binding not in ("", "auto", "all", "nobind"):
-        # Lists for further ranks follow a bar.
-        spans = [
-            re.fullmatch("([0-9]{1,4})(?:-([0-9]{1,4}))?", span) for span in binding.split("|")[0].split(",")
-        ]
-        ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
-        if not all(ranges):
+        lists = [_cores(text) for text in binding.rstrip("|").split("|")]
+        if not all(lists):
             raise SetupError(
-                f"VLLM_CPU_OMP_THREADS_BIND must be auto or a list like 0-3,8, not {brief(binding)}."
+                "VLLM_CPU_OMP_THREADS_BIND must be auto, a list like 0-3,8, or one for each rank like "
+                f"0-3|4-7, not {brief(binding)}."
             )
-        values["cores"] = sorted({core for cores in ranges for core in cores})
+        values["cores"] = lists[0]
+        values["rank_cores"] = lists if lists[1:] else []
+
+
+def _cores(text: str) -> list[int]:
+    """Empty if the text is no list of cores."""
+    spans = [re.fullmatch("([0-9]{1,4})(?:-([0-9]{1,4}))?", span) for span in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    return sorted({core for cores in ranges for core in cores}) if all(ranges) else []
 
 
 def _build(struct: Any, values: Mapping[str, Any], label: Callable[[str], str] = spelled) -> Any:

@@ -45,6 +45,9 @@ def parse(line: str, *more: str) -> Config:
         ("m --hf-overrides.a.b_c 1 --hf_overrides.d=2K", "hf_overrides", {"a": {"b_c": 1}, "d": 2048}),
         ('m --hf-overrides {"a":[1]} --hf-overrides.a+ 2,x', "hf_overrides", {"a": [1, 2, "x"]}),
         ("m --rope-theta 5", "hf_overrides", {"rope_theta": 5.0}),
+        ("m -dp 2", "data_parallel_size", 2),
+        ("m -tp 4 -dcp 2", "decode_context_parallel_size", 2),
+        ("m --distributed-executor-backend uni", "distributed_executor_backend", "mp"),
         ("m -sc.method none", "speculation", Speculation("none")),
         ("m --spec-model d --spec-tokens 3", "speculation", Speculation("draft_model", "d", 3)),
         ('m -sc {"method":"eagle","model":"d"}', "speculation", Speculation("ngram")),
@@ -93,11 +96,11 @@ def test_both_ways_to_name_an_adapter():
 def test_all_refusals_come_at_once():
     more = "--kv-cache-dtype fp8_e5m2 --calculate-kv-scales --lora-dtype float16"
     with pytest.raises(SetupError) as caught:
-        parse("--nope 3 m --tensor-parallel-size 8 --decode-context-parallel 8 -q gguf --x.y 1 " + more)
+        parse("--nope 3 m -pp 8 --prefill-context-parallel 8 -q gguf --x.y 1 " + more)
     for name in (
         "--nope",
-        "--tensor-parallel-size",
-        "--decode-context-parallel-size",
+        "--pipeline-parallel-size",
+        "--prefill-context-parallel-size",
         "gguf",
         "fp8_e5m2",
         "--calculate-kv-scales",
@@ -131,6 +134,8 @@ def test_all_refusals_come_at_once():
         ('m --enable-lora --lora-modules {"name":"a"}', "path"),
         ("m --enable-lora --lora-modules a=b a=c", "one name"),
         ("m --load-format bitsandbytes -q fp8", "--quantization"),
+        ("m -tp 3 -dcp 2", "--tensor-parallel-size 4"),
+        ("m --distributed-executor-backend external_launcher", "mp, ray"),
         ("m --api-key=", "empty"),
         ("m --config a.json", ".yaml"),
         ("m --config missing.yaml", "missing.yaml"),
@@ -177,6 +182,7 @@ def test_environment(monkeypatch):
         2 << 30,
         (0, 1, 2, 5),
     )
+    assert config.rank_cores == ((0, 1, 2, 5), (6, 7))
     assert parse("m --api-key typed").server.api_key == ("typed",)
 
 
