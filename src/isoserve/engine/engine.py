@@ -1,17 +1,26 @@
 """The step loop: plan, run, record."""
 
-from typing import Literal
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Literal
 
-from isoserve.backends.base import NOT_FINITE, Report
+from isoserve.backends.base import NO_TOKEN, NOT_FINITE, Adapter, Report
 from isoserve.config import Config
 from isoserve.engine.pages import make_pool
 from isoserve.engine.scheduler import Scheduler
 from isoserve.engine.sequence import Sequence, Span
 from isoserve.engine.setup import build
-from isoserve.request import Logprobs, Output, Request, Stats, Step
+from isoserve.request import Logprobs, Output, Request, Stats, Step, Vocabulary
 
-_NOT_FINITE = "The model gave a logit that isn't finite; check the weights, or try --dtype bfloat16."
+if TYPE_CHECKING:
+    from isoserve.engine.constraints import Compiler, Constraint
+
+_FAILURES = {
+    NOT_FINITE: "The model gave a logit that isn't finite; check the weights, or try --dtype bfloat16.",
+    NO_TOKEN: "allowed_token_ids or bad_words leave no token that the grammar allows; loosen one of them.",
+}
 _NO_ADAPTER = "The adapter has been unloaded; load it again."
+# How long a step with nothing else to do waits for a grammar.
+_GRAMMAR_SECONDS = 0.02
 
 
 class Engine:
@@ -23,19 +32,31 @@ class Engine:
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
         self._adapters, self._reported_preemptions = parts.adapters, 0
         self.ranks, self._parts = parts.ranks, config.decode_context_parallel_size
-        # For requests that couldn't be added.
+        # For requests that failed outside a step's rows.
         self._refusals: list[Output] = []
+        self._compiler: Compiler | None = None
+        self._compiling: dict[int, tuple[Request, Adapter | None, Future[Constraint]]] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences or self._refusals)
+        return bool(self.scheduler.sequences or self._refusals or self._compiling)
 
     def add(self, request: Request) -> None:
         adapter = self._adapters.find(request.adapter) if request.adapter else None
         if request.adapter and not adapter:
             self._refusals.append(Output(request.id, finish_reason="error", error=_NO_ADAPTER))
+        elif request.sampling.grammar is not None:
+            assert self._compiler, "a grammar needs a vocabulary"
+            self._compiling[request.id] = request, adapter, self._compiler.submit(request)
         else:
             self.scheduler.add(request, adapter)
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Comes before the first request that has a grammar."""
+        # Imported late, since most engines never see one.
+        from isoserve.engine.constraints import Compiler
+
+        self._compiler = Compiler(vocabulary, self.info.vocab_size)
 
     def load_adapter(self, folder: str) -> str:
         """Gives the digest that requests name it by. Each load needs an unload of its own."""
@@ -47,17 +68,22 @@ class Engine:
 
     def abort(self, id: int) -> None:
         self.scheduler.remove(id)
+        if waiting := self._compiling.pop(id, None):
+            waiting[2].cancel()
 
     def clear(self) -> None:
         """Drops every request and the cache. Safe even after an interrupt in the middle of a step."""
         self.scheduler = Scheduler(self.scheduler.limits, make_pool(self.info.pages, self._parts))
         self._reported_preemptions = 0
         self._refusals.clear()
+        for id in list(self._compiling):
+            self.abort(id)
 
     def stats(self) -> Stats:
         scheduler, running = self.scheduler, len(self.scheduler.running)
         usage = 1 - scheduler.pool.available / scheduler.pool.size
-        return Stats(running=running, waiting=len(scheduler.sequences) - running, cache_usage=usage)
+        waiting = len(scheduler.sequences) + len(self._compiling) - running
+        return Stats(running=running, waiting=waiting, cache_usage=usage)
 
     def reset_prefix_cache(self, preempt_running: bool = False) -> bool:
         """False if requests are running and may not be preempted."""
@@ -69,11 +95,17 @@ class Engine:
         return True
 
     def step(self) -> Step:
+        self._admit_compiled()
         spans = self.scheduler.plan()
         rows = sum(span.count for span in spans)
         if self.drafter:
             # A step costs one read of the weights plus its rows, and a kept guess saves one row's share.
             self.drafter.draft(spans, self.scheduler.reserve_draft, rows / (self._rows_per_read + rows))
+        spans = [
+            span
+            for span in spans
+            if not span.sequence.constraint or self._constrain(span, span.sequence.constraint)
+        ]
         tokens, reports = self.runner.run(spans) if spans else ([], {})
 
         outputs, self._refusals, first = self._refusals, [], 0
@@ -96,6 +128,35 @@ class Engine:
         self._reported_preemptions = self.scheduler.preemptions
         return Step(outputs, stats)
 
+    def _admit_compiled(self) -> None:
+        """Grammars compile in order, so only the oldest need be looked at."""
+        while self._compiling:
+            request, adapter, future = next(iter(self._compiling.values()))
+            if not wait([future], 0 if self.scheduler.sequences else _GRAMMAR_SECONDS).done:
+                return
+            del self._compiling[request.id]
+            if error := future.exception():
+                self._refusals.append(
+                    Output(request.id, finish_reason="error", error=f"The grammar is invalid: {error}")
+                )
+            else:
+                self.scheduler.add(request, adapter)
+                self.scheduler.sequences[request.id].constraint = future.result()
+
+    def _constrain(self, span: Span, constraint: "Constraint") -> bool:
+        """False if the request has failed."""
+        sequence = span.sequence
+        if span.start + span.count < len(sequence.tokens):
+            return True
+        constraint.take(sequence.tokens[sequence.prompt_length + constraint.taken :])
+        try:
+            span.masks = constraint.masks(span.draft)
+        except ValueError as error:
+            self._refusals.append(
+                self._output(sequence, [], None, "error", f"The grammar can't go on: {error}")
+            )
+        return span.masks is not None
+
     def _record(
         self, span: Span, tokens: list[int], reports: dict[int, Report], row: int, end: int
     ) -> Output | None:
@@ -103,10 +164,10 @@ class Engine:
         sequence, computed = span.sequence, span.start + span.count
         new: list[int] = []
         reason: Literal["stop", "length", "error"] | None = None
-        scores = sequence.scores
+        scores, error = sequence.scores, None
         while scores is not None and row < end and len(scores) < sequence.prompt_length - 1:
             if tokens[row] == NOT_FINITE:
-                return self._output(sequence, [], None, "error")
+                return self._output(sequence, [], None, "error", _FAILURES[NOT_FINITE])
             scores.append(Logprobs(*reports[row]))
             row += 1
         if row == end:
@@ -120,8 +181,8 @@ class Engine:
             not new or (len(new) <= len(span.draft) and new[-1] == span.draft[len(new) - 1])
         ):
             token = tokens[row + len(new)]
-            if token == NOT_FINITE:
-                reason = "error"
+            if token < 0:
+                reason, error = "error", _FAILURES[token]
                 break
             new.append(token)
             sequence.tokens.append(token)
@@ -135,7 +196,7 @@ class Engine:
         logprobs = None
         if sequence.request.sampling.logprobs is not None:
             logprobs = [Logprobs(*reports[row + i]) for i in range(len(new))]
-        return self._output(sequence, new, logprobs, reason)
+        return self._output(sequence, new, logprobs, reason, error)
 
     def _output(
         self,
@@ -143,8 +204,9 @@ class Engine:
         tokens: list[int],
         logprobs: list[Logprobs] | None,
         reason: Literal["stop", "length", "error"] | None,
+        error: str | None,
     ) -> Output:
-        id, error = sequence.request.id, _NOT_FINITE if reason == "error" else None
+        id = sequence.request.id
         if reason:
             self.scheduler.remove(id)
         if sequence.answered:

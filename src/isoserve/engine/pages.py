@@ -26,6 +26,8 @@ class Node:
     page: int
     # Whether the draft model's cache holds this page too.
     drafted: bool = False
+    # If a request has scored its tokens: how many alternatives it asked for, and the encoded logprobs.
+    scores: tuple[int, bytes] | None = None
 
 
 class PagePool:
@@ -61,6 +63,9 @@ class PagePool:
             del self._nodes[self._published.pop(page).key]
         self._holders[page] = 1
         return page
+
+    def peek(self, key: Key) -> Node | None:
+        return self._nodes.get(key)
 
     def find(self, key: Key) -> Node | None:
         """Holds the page with this key, if there is one."""
@@ -114,9 +119,15 @@ class DividedPool:
     def extend(self, pages: list[int], count: int) -> None:
         pages += [self.pools[(len(pages) + i) % len(self.pools)].take() for i in range(count)]
 
-    def find(self, key: Key) -> Node | None:
+    def _pool_of(self, key: Key) -> PagePool:
         # A parent may be evicted before its child in another pool. Nothing leads to that child again.
-        return self.pools[(key[0].page + 1) % len(self.pools) if isinstance(key[0], Node) else 0].find(key)
+        return self.pools[(key[0].page + 1) % len(self.pools) if isinstance(key[0], Node) else 0]
+
+    def peek(self, key: Key) -> Node | None:
+        return self._pool_of(key).peek(key)
+
+    def find(self, key: Key) -> Node | None:
+        return self._pool_of(key).find(key)
 
     def publish(self, key: Key, page: int) -> Node:
         return self.pools[page % len(self.pools)].publish(key, page)

@@ -36,4 +36,7 @@ class Runner:
             (self.copy(span.sequence, span.draft), span.start, span.count + len(span.draft), span.wanted)
             for span in spans
         ]
+        for span, (slot, start, _, _) in zip(spans, rows, strict=True):
+            if span.masks is not None:
+                self.batch.constrain(slot, start + span.count - 1, span.masks)
         return self.program.run(self.batch, rows)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from isoserve.backends.base import Adapter
 from isoserve.config import PAGE_SIZE, pages_for
 from isoserve.engine.pages import DividedPool, Key, PagePool
+from isoserve.engine.scores import keep_scores, recall_scores
 from isoserve.engine.sequence import Sequence, Span
 from isoserve.request import Request
 
@@ -43,6 +44,7 @@ class Scheduler:
         # The step being planned: rows not yet given out, and the pages that it is about to compute.
         self._spare = 0
         self._claimed: set[Key] = set()
+        self._being_scored: set[Key] = set()
 
     def add(self, request: Request, adapter: Adapter | None = None) -> None:
         priority = request.priority if self.limits.by_priority else 0
@@ -64,6 +66,7 @@ class Scheduler:
         if decoding and self.limits.chunked:
             self._spare = min(self._spare, STREAMING_PROMPT_ROWS)
         self._claimed.clear()
+        self._being_scored.clear()
         preemptions, spans = self.preemptions, []
         # Preemption shortens the list from its end, which the loop hasn't reached.
         for sequence in self.running:
@@ -87,7 +90,7 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that this many accepted tokens are in the cache, and publishes the pages they fill."""
-        sequence.computed = computed
+        sequence.computed, published = computed, len(sequence.nodes)
         while self.limits.prefix_caching and (index := len(sequence.nodes)) < computed // PAGE_SIZE:
             node = self.pool.publish(sequence.next_key(), sequence.pages[index])
             sequence.nodes.append(node)
@@ -95,6 +98,8 @@ class Scheduler:
                 sequence.pages[index] = node.page
                 sequence.copied_pages = min(sequence.copied_pages, index)
                 sequence.drafted = min(sequence.drafted, index * PAGE_SIZE)
+        if sequence.scores:
+            keep_scores(sequence, published)
 
     def preempt(self) -> None:
         """Sends the last running sequence back to wait. It will recompute what the cache has lost."""
@@ -140,21 +145,24 @@ class Scheduler:
             and (pages + 1) * PAGE_SIZE <= sequence.first_wanted
         )
 
-    def _adopt(self, sequence: Sequence) -> None:
-        """Skips ahead over the pages that the prefix cache has."""
+    def _adopt(self, sequence: Sequence) -> Key | None:
+        """Skips ahead over the pages that the prefix cache has. Gives the next page that it must score."""
+        unscored = recall_scores(sequence, self.pool) if self.limits.prefix_caching else None
         while self._may_adopt(sequence) and (node := self.pool.find(sequence.next_key())):
             sequence.nodes.append(node)
             sequence.pages.append(node.page)
             sequence.computed += PAGE_SIZE
             if not sequence.preempted:
                 sequence.cached_tokens = min(sequence.cached_tokens + PAGE_SIZE, sequence.prompt_length)
+        return unscored
 
     def _chunk(self, sequence: Sequence) -> int:
         """Takes rows for a prompt, or none while another sequence computes the very page it needs next."""
-        self._adopt(sequence)
-        key = sequence.next_key()
-        if self._may_adopt(sequence) and key in self._claimed:
+        unscored, key = self._adopt(sequence), sequence.next_key()
+        if (self._may_adopt(sequence) and key in self._claimed) or unscored in self._being_scored:
             return 0
+        if unscored:
+            self._being_scored.add(unscored)
         count = min(sequence.pending, self._spare, self.limits.chunk or self._spare)
         self._claimed.add(key)
         self._spare -= count
@@ -187,5 +195,5 @@ class Scheduler:
 
     def _drop_pages(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.nodes = [], []
+        sequence.pages, sequence.nodes, sequence.recalled = [], [], (0, sequence.root)
         sequence.computed = sequence.copied_tokens = sequence.copied_pages = sequence.drafted = 0

@@ -3,11 +3,18 @@
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
 
 from isoserve.backends.base import Adapter
 from isoserve.config import PAGE_SIZE
 from isoserve.engine.pages import Key, Node, Root
 from isoserve.request import Logprobs, Request
+
+if TYPE_CHECKING:
+    from isoserve.engine.constraints import Constraint
 
 
 class Sequence:
@@ -30,6 +37,9 @@ class Sequence:
         # For the first output. `scores` is None if prompt logprobs aren't wanted, or have been sent.
         wants_scores = request.sampling.prompt_logprobs is not None and not request.output
         self.scores: list[Logprobs] | None = [] if wants_scores else None
+        # How many pages have been asked for their scores, and the last of them.
+        self.recalled: tuple[int, Node | Root] = 0, self.root
+        self.constraint: Constraint | None = None
         self.answered = self.preempted = False
         self.cached_tokens = 0
         self.arrived = time.monotonic()
@@ -58,6 +68,8 @@ class Span:
     start: int
     count: int
     draft: list[int] = field(default_factory=list)
+    # What the grammar allows after the last known token, and after each guess.
+    masks: NDArray[np.uint32] | None = None
 
     @property
     def wanted(self) -> int:

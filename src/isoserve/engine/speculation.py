@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from isoserve.backends.base import NOT_FINITE, Program, Rows
+from isoserve.backends.base import Program, Rows
 from isoserve.config import PAGE_SIZE, Speculation
 from isoserve.engine.runner import Runner
 from isoserve.engine.sequence import Sequence, Span
@@ -139,7 +139,7 @@ class ModelDrafter:
             tokens, _ = self._program.run(self._runner.batch, rows)
             going_on = []
             for (span, length), token in zip(active, tokens, strict=True):
-                if token != NOT_FINITE:
+                if token >= 0:
                     span.draft.append(token)
                     if len(span.draft) < length:
                         going_on.append((span, length))

@@ -202,9 +202,7 @@ class ModelSource:
         modules = {name: module for name in factors if (module := self._rename(name))}
         own = {module: factors[name] for name, module in modules.items()}
         if not own:
-            raise SetupError(
-                f"The adapter changes only parts that aren't run, such as {min(factors)!r}; use another."
-            )
+            raise SetupError(f"The adapter changes nothing that runs, only the likes of {min(factors)!r}.")
         if len(own) < len(modules):
             raise SetupError("The adapter has two names for one module; save it again.")
         return self._loader.backend.adapter(self._loader.targets.place(own), self.dtype)

@@ -1,7 +1,9 @@
 """What the formats share: their settings, lists of modules, scales and nibbles."""
 
+import functools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -56,10 +58,23 @@ def spellings(module: str) -> tuple[str, ...]:
     return module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
 
 
+@functools.cache
+def _matcher(entries: tuple[str, ...]) -> tuple[frozenset[str], list[str]]:
+    """The plain entries, of which real lists have hundreds, and patterns for those with wildcards."""
+    names = [entry.strip(".") for entry in entries]
+    wild = [name for name in names if set(name) & set("*?[")]
+    return frozenset(names) - set(wild), [f"*.{name}.*" for name in wild]
+
+
 def listed(module: str, entries: Iterable[str]) -> bool:
     """Entries match whole parts of a name, so `mlp.gate` leaves `mlp.gate_proj` out."""
-    patterns = [f"*.{entry.strip('.')}.*" for entry in entries]
-    return any(fnmatchcase(f".{name}.", pattern) for name in spellings(module) for pattern in patterns)
+    plain, patterns = _matcher(tuple(entries))
+    for name in spellings(module):
+        parts = name.split(".")
+        runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
+        if (plain and not plain.isdisjoint(runs)) or any(fnmatchcase(f".{name}.", each) for each in patterns):
+            return True
+    return False
 
 
 def holds(tensors: Checkpoint, module: str, *suffixes: str) -> bool:

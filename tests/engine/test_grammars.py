@@ -1,0 +1,86 @@
+"""Grammars in the engine, on a toy whose tokens are bytes and a few words."""
+
+import json
+import re
+
+import msgspec
+import pytest
+from llguidance import LLMatcher
+
+from driver import cold, request, run, start
+from isoserve.config import Speculation
+from isoserve.request import Vocabulary
+from toys import tokens
+
+EOS, THOUGHT = 2, 3
+WORDS = [b"ab", b"abab", b"true", b"false", b'{"', b'":', b"one", b" two"]
+VOCABULARY = Vocabulary(tokens=[bytes([i]) for i in range(128)] + WORDS, special_ids=[THOUGHT], eos_ids=[EOS])
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "n": {"enum": [1, 22]}},
+    "required": ["ok", "n"],
+    "additionalProperties": False,
+}
+
+
+def engine_for(model, **settings):
+    engine = start(model, **settings)
+    engine.set_vocabulary(VOCABULARY)
+    return engine
+
+
+def held_to(id, regex, max_tokens=60, **fields):
+    fields = {"grammar": LLMatcher.grammar_from_regex(regex), "stop_token_ids": (EOS,)} | fields
+    return request(id, tokens(9, seed=id), max_tokens, temperature=1, seed=id, **fields)
+
+
+def text_of(reply):
+    return b"".join(VOCABULARY.tokens[token] for token in reply.tokens if token != EOS).decode()
+
+
+def test_replies_follow_their_grammars(odd_model):
+    grammar = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
+    requests = [held_to(i, "(ab){3}[0-9]") for i in range(12)] + [held_to(12, "", grammar=grammar)]
+    *digits, fields = run(engine_for(odd_model), requests)
+    assert all(re.fullmatch("(ab){3}[0-9]", text_of(reply)) for reply in digits)
+    assert {reply.finish_reason for reply in digits} == {"stop"}
+    assert json.loads(text_of(fields)).keys() == {"ok", "n"}
+    # Forced text is still spelled by the model.
+    assert len({tuple(reply.tokens[:-2]) for reply in digits}) > 3
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation_preemption_and_restarts_change_nothing(odd_model, method):
+    requests = [held_to(i, "(xyz,){4,9}[a-c]{3}(xyz,){3}") for i in range(6)] + [request(6, tokens(20), 30)]
+    expected, stats = cold(engine_for(odd_model), requests), []
+    speculation = Speculation(method, odd_model, 4)
+    engine = engine_for(odd_model, speculation=speculation, num_gpu_blocks_override=8, max_model_len=96)
+    engine._rows_per_read = 1000
+    assert run(engine, requests, stats) == expected
+    assert sum(step.accepted_tokens for step in stats) and sum(step.preemptions for step in stats)
+    [rest] = run(engine, [msgspec.structs.replace(requests[0], output=expected[0].tokens[:18])])
+    assert rest.tokens == expected[0].tokens[18:]
+
+
+def test_a_grammar_can_wait_for_the_reasoning_to_end(odd_model):
+    fields = {"grammar_after": ((THOUGHT, THOUGHT),), "logit_bias": {THOUGHT: 6.0, EOS: -50.0}}
+    for reply in run(engine_for(odd_model), [held_to(i, "yes", 200, **fields) for i in range(4)]):
+        end = bytes(reply.tokens).index(bytes([THOUGHT] * 2)) + 2
+        assert reply.tokens[end:] == [*b"yes", EOS]
+
+
+def test_a_complete_grammar_ends_a_reply_before_min_tokens(odd_model):
+    short, long = run(engine_for(odd_model), [held_to(0, "x", min_tokens=9), held_to(1, "x+", min_tokens=9)])
+    assert short.tokens == [*b"x", EOS]
+    assert len(long.tokens) > 9
+
+
+def test_a_grammar_that_fails_harms_no_other_request(odd_model):
+    engine, good = engine_for(odd_model), held_to(0, "[a-z]{9}")
+    bad = [held_to(1, "(ab"), held_to(2, "xy", allowed_token_ids=(ord("x"),)), held_to(3, "é")]
+    first, *rest = run(engine, [good, *bad])
+    assert [reply.finish_reason for reply in rest] == ["error"] * 3
+    assert [first] == cold(engine, [good])
+    engine.add(good)
+    engine.abort(0)
+    assert not engine.busy
