@@ -79,6 +79,14 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "max_logprobs": Flag("value", "most logprobs a position (20; -1: no limit)"),
         "logprobs_mode": Flag("value", "raw_logprobs, raw_logits, processed_logprobs or processed_logits"),
     },
+    "tools and structured output": {
+        "enable_auto_tool_choice": Flag("switch", "let the model choose to call tools"),
+        "tool_call_parser": Flag("value", "the format of its calls: hermes, llama3_json, mistral and others"),
+        "reasoning_parser": Flag("value", "the format of its reasoning: deepseek_r1, deepseek_v3 or qwen3"),
+        "structured_outputs_config": Flag(
+            "json", "disable_any_whitespace, disable_additional_properties, enable_in_reasoning"
+        ),
+    },
     "listening": {
         "host": Flag("value", "the address (0.0.0.0)"),
         "port": Flag("value", "the port (8000)"),
@@ -175,9 +183,7 @@ REFUSED: dict[str, Refusal] = {
         "several machines need Ray", switch="headless", value="nnodes=1 kv_transfer_config kv_events_config"
     ),
     **_refuse("other devices than the CPU", value="device=auto,cpu"),
-    **_refuse("tool calls", switch="enable_auto_tool_choice", value="tool_call_parser tool_server"),
-    **_refuse("reasoning parsers", value="reasoning_parser"),
-    **_refuse("structured output", value="structured_outputs_config"),
+    **_refuse("tools that run in the server", value="tool_server"),
     **_refuse("adapters are always float32", value="lora_dtype=auto"),
     **_refuse("scales that depend on earlier requests", switch="calculate_kv_scales"),
     **_refuse(

@@ -31,6 +31,8 @@ _SYNONYMS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
     },
     "max_model_len": {"auto": -1},
+    "tool_call_parser": {"": None},
+    "reasoning_parser": {"": None},
     "distributed_executor_backend": {"uni": "mp"},
 }
 # The least value of each number. The rest are at least 1.
@@ -94,6 +96,8 @@ def resolve(flags: Mapping[str, Any], unknown: Sequence[str] = ()) -> Config:
         raise SetupError("--lora-modules gives two adapters one name; rename one.")
     if "" in config.server.api_key:
         raise SetupError("--api-key must not be empty; give a key or leave the flag out.")
+    if config.text.enable_auto_tool_choice and not config.text.tool_call_parser:
+        raise SetupError("--enable-auto-tool-choice needs --tool-call-parser; add it.")
     checked(config)
     return config
 
@@ -153,6 +157,13 @@ def _fold_shorthands(values: dict[str, Any]) -> None:
             raise SetupError("--load-format bitsandbytes can't go with another --quantization; remove one.")
         values |= {"load_format": "auto", "quantization": "bitsandbytes"}
     values["lora_modules"] = [_lora_module(text) for text in values.get("lora_modules", ()) if text]
+
+    structured = dict(
+        _convert("--structured-outputs-config", values.get("structured_outputs_config", {}), dict[str, Any])
+    )
+    if parser := structured.pop("reasoning_parser", None):
+        values["reasoning_parser"] = values.get("reasoning_parser") or parser
+    values["structured_outputs_config"] = structured
 
     keys = dict(_convert("--speculative-config", values.get("speculative_config", {}), dict[str, Any]))
     for name, key in (
@@ -224,6 +235,7 @@ def _read_environment(values: dict[str, Any]) -> None:
         ("allow_long_max_model_len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         ("allow_runtime_lora_updating", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
         ("dev_mode", "VLLM_SERVER_DEV_MODE"),
+        ("enable_responses_api_store", "VLLM_ENABLE_RESPONSES_API_STORE"),
     ):
         values[name] = os.environ.get(variable, "").strip().lower() in ("1", "true")
 
