@@ -87,6 +87,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_num_queued_tokens: int | None = None
     watchdog_timeout: float = 10.0
 
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | None = None
     enable_log_requests: bool = False
     max_log_len: int | None = None
     disable_log_stats: bool = False
