@@ -33,6 +33,7 @@ _SYNONYMS: dict[str, dict[str, Any]] = {
     "max_model_len": {"auto": -1},
     "tool_call_parser": {"": None},
     "reasoning_parser": {"": None},
+    "log_level": {"NOTSET": "DEBUG"},
     "distributed_executor_backend": {"uni": "mp"},
 }
 # The least value of each number. The rest are at least 1.
@@ -109,7 +110,7 @@ def _refuse(given: Mapping[str, Any], unknown: Sequence[str]) -> None:
         if name in NO_EFFECT or name.startswith("mm_"):
             idle.append(spelled(name))
         elif name in REFUSED:
-            if value is not False and str(value) not in REFUSED[name].harmless:
+            if not _is_harmless(name, given):
                 refused.append(f"{spelled(name)} ({REFUSED[name].feature})")
         elif name not in BUILT:
             refused.append(f"{brief(spelled(name))} (unknown)")
@@ -124,6 +125,14 @@ def _refuse(given: Mapping[str, Any], unknown: Sequence[str]) -> None:
         logger.warning(
             "No effect in isoserve: %s.%s", ", ".join(idle), hint if "max_seq_len_to_capture" in given else ""
         )
+
+
+def _is_harmless(name: str, given: Mapping[str, Any]) -> bool:
+    """Whether a refused flag's value asks for what happens anyway."""
+    text = str(given[name])
+    if name == "data_parallel_size_local":
+        return text == str(given.get("data_parallel_size", 1))
+    return given[name] is False or text in ("", "[]", "{}", *REFUSED[name].harmless)
 
 
 def _read(name: str, value: Any) -> Any:
@@ -275,6 +284,8 @@ def _convert(label: str, value: Any, kind: Any) -> Any:
     try:
         return value if isinstance(value, msgspec.Struct) else msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
+        if get_args(kind)[1:] == (type(None),):
+            kind = get_args(kind)[0]
         if get_origin(kind) is Literal:
             wanted = "one of " + ", ".join(map(str, get_args(kind)))
         else:

@@ -1,20 +1,25 @@
 """The command line's syntax, and what it says when it can't start."""
 
 import json
+import logging
+import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import pytest
 
 from front.harness import COMMAND
 from isoserve import SetupError
+from isoserve.cli import main
 from isoserve.cli.syntax import parse_config
 from isoserve.config import Config, LoraModule, ServerConfig, Speculation, TextConfig
-from isoserve.flags import BUILT
+from isoserve.flags import ALIASES, BUILT, NO_EFFECT, REFUSED, spelled
 
 
 def parse(line: str, *more: str) -> Config:
@@ -70,6 +75,88 @@ def test_every_built_flag_lands_somewhere():
     }
     fields = {name for struct in (Config, TextConfig, ServerConfig) for name in struct.__struct_fields__}
     assert BUILT.keys() - fields == shorthands
+
+
+def test_every_flag_of_vllm_is_sorted(caplog):
+    """The file has each flag of `vllm serve` 0.32, its short forms and the shape of its value."""
+    entries = [line.split() for line in Path(__file__).with_name("vllm_flags.txt").read_text().splitlines()]
+    assert len(entries) == 315
+    assert len(BUILT) + len(NO_EFFECT) + len(REFUSED) == len(BUILT | NO_EFFECT | REFUSED)
+    idle, refused = {}, {}
+    for words in entries:
+        name = words[0][2:].replace("-", "_")
+        flags = [word for word in words if word[0] == "-"]
+        value = {"X": ["7"], "[X]": [], "X...": ["7", "8"]}.get(words[-1], [])
+        if name in BUILT:
+            assert (BUILT[name].kind == "switch") == (flags == words), name
+            assert (BUILT[name].kind == "values") == (words[-1] == "X..."), name
+            assert flags[1:] == ([ALIASES[name]] if name in ALIASES else [])
+        else:
+            (refused if name in REFUSED else idle)[flags[0]] = [flags[-1], *value]
+    assert parse("m", *chain(*idle.values())) == parse("m")
+    (line,) = caplog.messages
+    assert set(re.findall(r"--[\w-]+", line)) == idle.keys()
+    with pytest.raises(SetupError) as caught:
+        parse("m", *chain(*refused.values()))
+    for flag in refused:
+        assert f"{flag} ({REFUSED[flag[2:].replace('-', '_')].feature})" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "field", "value"),
+    [
+        ("--data-parallel 2", "data_parallel_size", 2),
+        ("--quant fp8", "quantization", "fp8"),
+        ("--kv-cache-d fp8", "kv_cache_dtype", "fp8"),
+        ("--long-prefill 9", "long_prefill_token_threshold", 9),
+        ("--no-use", "use_tqdm_on_load", False),
+        ("--watermark 0.1 --max-num-act 3 --data-parallel-size-l 1", "data_parallel_size", 1),
+    ],
+)
+def test_rare_flags_leave_prefixes_alone(prefix, field, value):
+    assert getattr(parse(f"m {prefix}"), field) == value
+
+
+def test_the_reported_command_lines():
+    config = parse(
+        "deepseek-ai/DeepSeek-V3.1 --served-model-name deepseek_v3_1 --trust-remote-code "
+        "--tensor-parallel-size 8 --decode-context-parallel 8 --enable-prefix-caching"
+    )
+    assert (config.tensor_parallel_size, config.decode_context_parallel_size, config.seat) == (8, 8, (0, 1))
+    assert config.server.served_model_name == ("deepseek_v3_1",) and config.text.trust_remote_code
+    config = parse(
+        "m --max-model-len 4096 --max-seq-len 10 --max-num-batched-tokens 40960 "
+        "--quantization bitsandbytes --load-format bitsandbytes --enable-prefix-caching"
+    )
+    assert (config.quantization, config.max_num_seqs) == ("bitsandbytes", 128)
+
+
+def test_tool_flags():
+    text = parse(
+        "m --enable-auto-tool-choice --tool-call-parser hermes --structured-outputs-config.reasoning_parser "
+        "qwen3 --structured-outputs-config.disable_any_whitespace true"
+    ).text
+    assert (text.tool_call_parser, text.reasoning_parser) == ("hermes", "qwen3")
+    assert text.structured_outputs_config == {"disable_any_whitespace": True}
+
+
+def test_log_level_reaches_the_engine_too(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+    with caplog.at_level("INFO", "isoserve"):
+        parse("m --log-level ERROR")
+        assert logging.getLogger("isoserve").level == logging.ERROR
+    assert os.environ["VLLM_LOGGING_LEVEL"] == "ERROR"
+
+
+def test_help(capsys):
+    def shown(*arguments: str) -> str:
+        assert main(["serve", *arguments]) == 0
+        return capsys.readouterr().out
+
+    assert len(shown("m", "-h").splitlines()) < 60
+    assert set(map(spelled, BUILT)) <= set(re.findall(r"--[\w-]+", shown("--help=all")))
+    assert all(word in shown("--help=lora") for word in ("--enable-lora", "--max-loras", "always float32"))
+    assert main(["serve", "--help=zzz"]) == 1
 
 
 def test_no_ops_get_one_line(caplog):
@@ -136,6 +223,9 @@ def test_all_refusals_come_at_once():
         ("m --load-format bitsandbytes -q fp8", "--quantization"),
         ("m -tp 3 -dcp 2", "--tensor-parallel-size 4"),
         ("m --distributed-executor-backend external_launcher", "mp, ray"),
+        ("m -dp 4 -dpl 2", "--data-parallel-size-local"),
+        ("m --enable-auto-tool-choice", "--tool-call-parser"),
+        ("m --log-level loud", "DEBUG, INFO"),
         ("m --api-key=", "empty"),
         ("m --config a.json", ".yaml"),
         ("m --config missing.yaml", "missing.yaml"),
@@ -213,7 +303,8 @@ def test_setup_failures_are_one_line(tiny_model, tmp_path, monkeypatch):
             assert said in line
 
 
-def test_importing_the_package_is_light():
-    code = "import sys, isoserve; isoserve.SamplingParams(); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+def test_importing_the_package_and_help_are_light():
+    code = """import sys, isoserve.cli
+isoserve.SamplingParams(); isoserve.cli.main(["serve", "--help"]); print(*sys.modules, file=sys.stderr)"""
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
     assert not {"numpy", "transformers", "torch", "zmq", "tokenizers"} & set(loaded.split())

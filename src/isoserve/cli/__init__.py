@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from isoserve import __version__
+from isoserve.cli.usage import usage
 from isoserve.errors import SetupError
 
 _COMMANDS = {
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: isoserve COMMAND [flags]\n")
-        print(*(f"  {name:7}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
+        print(*(f"  {name:9}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
         return 0
     if command in ("-v", "--version"):
         print(__version__)
@@ -26,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise SetupError(f"{command!r} is not a command; choose from {', '.join(_COMMANDS)}.")
-        import_module(f"isoserve.cli.{command}").main(arguments)
+        if text := usage(command, arguments):
+            print(text)
+        else:
+            import_module(f"isoserve.cli.{command.replace('-', '_')}").main(arguments)
     except SetupError as error:
         print(f"isoserve: {error}", file=sys.stderr)
         return 1

@@ -3,19 +3,23 @@
 import argparse
 import json
 import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from isoserve.config import Config
 from isoserve.errors import SetupError
-from isoserve.flags import ALIASES, BUILT, GROUPS, NO_EFFECT, REFUSED, Kind, spelled
+from isoserve.flags import ALIASES, BUILT, NO_EFFECT, RARE, REFUSED, Kind, spelled
+from isoserve.logs import start_logging
 from isoserve.settings import parse_json, parse_size, resolve
 
 logger = logging.getLogger("isoserve")
 
 _KINDS: dict[str, Kind] = {name: flag.kind for name, flag in (BUILT | REFUSED).items()} | NO_EFFECT
+# Each name's kind and other spellings.
+OwnFlags = Mapping[str, tuple[Kind, Sequence[str]]]
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,21 +37,33 @@ class _Flags(argparse.Namespace):
 
 
 def parse_config(prog: str, arguments: Sequence[str]) -> Config:
-    flags, dotted, unknown = _parse(prog, arguments)
+    return parse_command(prog, arguments, {})[0]
+
+
+def parse_command(prog: str, arguments: Sequence[str], own: OwnFlags) -> tuple[Config, dict[str, Any]]:
+    """The config, and the values of the command's own flags."""
+    flags, dotted, unknown = _parse(prog, arguments, own)
     if "config" in flags:
-        from_file, dotted_in_file, unknown_in_file = _parse(prog, _file_arguments(Path(flags.pop("config"))))
+        in_file = _file_arguments(Path(flags.pop("config")), own)
+        from_file, dotted_in_file, unknown_in_file = _parse(prog, in_file, own)
         flags, unknown = from_file | flags, unknown_in_file + unknown
         dotted = [entry for entry in dotted_in_file if entry[0] not in flags] + dotted
     for name, keys, text in dotted:
         flags[name] = _with_key(name, flags.get(name), keys, text) if name in BUILT else text
-    return resolve(flags, unknown)
+    options = {name: flags.pop(name) for name in own if name in flags}
+    config = resolve(flags, unknown)
+    if config.server.log_level:
+        # The engine's processes read the variable.
+        os.environ["VLLM_LOGGING_LEVEL"] = config.server.log_level
+        start_logging()
+    return config, options
 
 
 def _parse(
-    prog: str, arguments: Sequence[str]
+    prog: str, arguments: Sequence[str], own: OwnFlags
 ) -> tuple[dict[str, Any], list[tuple[str, str, str]], list[str]]:
     """The plain flags, the dotted ones as (flag, keys, value), and the unknown ones."""
-    parser = _parser(prog)
+    parser = _parser(prog, own)
     plain, dotted, unknown = [], [], []
     rest = iter(arguments)
     for argument in rest:
@@ -55,10 +71,10 @@ def _parse(
         if not match:
             plain.append(argument)
             continue
-        flag, keys, value = match[1].replace("_", "-"), match[2], match[3] or ""
+        flag, keys, value = _completed(match[1].replace("_", "-"), own), match[2], match[3] or ""
         if re.match("--(no-)?mm-", flag):
             flag = flag.replace("--no-", "--")
-            parser.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
+            parser.add_argument(flag, nargs="?", const=True)
         if keys is None:
             plain.append(flag + value)
             continue
@@ -69,7 +85,7 @@ def _parse(
         names = list(vars(parser.parse_known_args([f"{flag}={{}}"])[0]))
         if not names:
             unknown.append(flag)
-        elif names[0] in BUILT and _KINDS[names[0]] != "json":
+        elif names[0] in own or (names[0] in BUILT and _KINDS[names[0]] != "json"):
             parser.error(f"{spelled(names[0])} takes no dotted keys")
         else:
             dotted.append((names[0], keys, text))
@@ -85,36 +101,33 @@ def _parse(
     return flags, dotted, unknown
 
 
-def _parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        usage=f"{prog} MODEL [flags]",
-        description="Flags are spelled as in vLLM. Each switch also has a --no- form.",
-        argument_default=argparse.SUPPRESS,
-        conflict_handler="resolve",
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=40),
-    )
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
-    # Keeps --config-format from making these prefixes ambiguous.
-    parser.add_argument("--conf", "--confi", dest="config", help=argparse.SUPPRESS)
-    sections = {
-        name: section
-        for title in GROUPS
-        for section in [parser.add_argument_group(title)]
-        for name in GROUPS[title]
-    }
-    for name, kind in _KINDS.items():
-        spellings = [spelled(name), *([ALIASES[name]] if name in ALIASES else [])]
-        add = sections.get(name, parser).add_argument
-        text = BUILT[name].help if name in BUILT else argparse.SUPPRESS
+def _completed(flag: str, own: OwnFlags) -> str:
+    """The common flag that a prefix means, if there is just one. argparse settles the other cases."""
+    if not flag.startswith("--"):
+        return flag
+    negation = "no_" if flag.startswith("--no-") else ""
+    names = [name for name in (*_KINDS, *own, "config") if spelled(negation + name).startswith(flag)]
+    if negation:
+        names = [name for name in names if _KINDS.get(name) == "switch"]
+    common = [spelled(negation + name) for name in names if name not in RARE]
+    exact = any(spelled(negation + name) == flag for name in names)
+    aliased = any(alias.startswith(flag) for alias in ALIASES.values())
+    return common[0] if len(common) == 1 and not exact and not aliased else flag
+
+
+def _parser(prog: str, own: OwnFlags) -> Parser:
+    parser = Parser(prog, argument_default=argparse.SUPPRESS, conflict_handler="resolve", add_help=False)
+    # The prefixes are spelled out, as --config-format would make them ambiguous.
+    parser.add_argument("--config", "--conf", "--confi")
+    flags = {name: (kind, [ALIASES[name]] if name in ALIASES else []) for name, kind in _KINDS.items()}
+    for name, (kind, aliases) in {**flags, **own}.items():
         if kind == "switch":
-            add(*spellings, action="store_true", help=text)
-            add(spelled("no_" + name), dest=name, action="store_false", help=argparse.SUPPRESS)
+            parser.add_argument(spelled(name), *aliases, action="store_true")
+            parser.add_argument(spelled("no_" + name), dest=name, action="store_false")
         elif kind == "optional":
-            add(*spellings, nargs="?", const=True, metavar="X", help=text)
+            parser.add_argument(spelled(name), *aliases, nargs="?", const=True)
         else:
-            metavar = kind.upper() if kind in ("json", "size") else "X"
-            add(*spellings, nargs="+" if kind == "values" else None, metavar=metavar, help=text)
+            parser.add_argument(spelled(name), *aliases, nargs="+" if kind == "values" else None)
     return parser
 
 
@@ -146,7 +159,7 @@ def _guess_value(text: str) -> Any:
         return parse_size(text) or text
 
 
-def _file_arguments(path: Path) -> list[str]:
+def _file_arguments(path: Path, own: OwnFlags) -> list[str]:
     import yaml
 
     if path.suffix.lower() not in (".yaml", ".yml"):
@@ -175,7 +188,7 @@ def _file_arguments(path: Path) -> list[str]:
         flag = spelled(name) + dot + keys
         if name == "config":
             raise SetupError(f"{str(path)!r} can't name another config file; merge them.")
-        kind = "json" if dot else _KINDS.get(name)
+        kind = "json" if dot else own[name][0] if name in own else _KINDS.get(name)
         if value is None or (value == [] and kind != "json"):
             continue
         if kind == "json" or isinstance(value, dict):

@@ -1,0 +1,83 @@
+"""`--help` for the commands that take the server's flags. It imports next to nothing, so it is instant."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from isoserve.errors import SetupError
+from isoserve.flags import ALIASES, BUILT, GROUPS, NO_EFFECT, REFUSED, spelled
+
+_SYNOPSES = {
+    "serve": """MODEL [flags]
+
+Serves a model over OpenAI's and Anthropic's APIs.""",
+    "inspect": """MODEL [flags]
+
+Says whether a model is supported, and how much memory it needs with these flags.""",
+    "run-batch": """MODEL -i INPUT -o OUTPUT [flags]
+
+Answers a file of requests in OpenAI's batch format. Run it again to resume.
+
+  --input-file, -i X                     a path or URL, with one JSON request on each line
+  --output-file, -o X                    where the results go, in the same order
+  --overwrite                            replace that file, whatever it holds""",
+}
+_FIRST_NEEDED = {
+    *("dtype", "quantization", "max_model_len", "threads", "max_num_seqs", "kv_cache_memory_bytes"),
+    *("tensor_parallel_size", "decode_context_parallel_size", "data_parallel_size"),
+    *("enable_lora", "lora_modules", "chat_template", "override_generation_config", "seed"),
+    *("enable_auto_tool_choice", "tool_call_parser", "reasoning_parser", "host", "port", "api_key"),
+    *("served_model_name", "max_num_queued_reqs", "log_level", "enable_log_requests"),
+}
+_VALUES = {
+    "switch": "",
+    "value": " X",
+    "optional": " [X]",
+    "values": " X...",
+    "size": " SIZE",
+    "json": " JSON",
+}
+_MORE = """Flags are spelled as in vLLM, and each switch also has a --no- form.
+  --config FILE                          a YAML file of flags; the command line wins
+  --help=all, --help=WORD                every flag; a group, or the flags with that word"""
+
+
+def usage(command: str, arguments: Sequence[str]) -> str | None:
+    """The help that the arguments ask for, if they do."""
+    asked = (re.fullmatch("-h|--(?:he|hel|help)(?:=(.*))?", argument) for argument in arguments)
+    match = next(filter(None, asked), None)
+    if command not in _SYNOPSES or not match:
+        return None
+    topic = (match[1] or "").lower().lstrip("-").replace("-", "_")
+    if topic in ("", "all"):
+        names = [name for name in BUILT if topic or name in _FIRST_NEEDED]
+        return "\n\n".join([f"usage: isoserve {command} {_SYNOPSES[command]}", *_groups(names), _MORE])
+    names = [name for title in GROUPS for name in GROUPS[title] if topic in name or topic in title.lower()]
+    sections = [
+        *_groups(names),
+        *_section("accepted, with no effect", [f"  {spelled(name)}" for name in NO_EFFECT if topic in name]),
+        *_section("refused", [_line(spelled(n), flag.feature) for n, flag in REFUSED.items() if topic in n]),
+    ]
+    if not sections:
+        raise SetupError(f"No flag has {match[1]!r} in its name; see isoserve {command} --help=all.")
+    return "\n\n".join(sections)
+
+
+def _groups(names: Sequence[str]) -> Iterator[str]:
+    for title, flags in GROUPS.items():
+        yield from _section(title, [_describe(name) for name in names if name in flags])
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return ["\n".join([f"{title}:", *lines])] if lines else []
+
+
+def _describe(name: str) -> str:
+    alias = f", {ALIASES[name]}" if name in ALIASES else ""
+    return _line(spelled(name) + alias + _VALUES[BUILT[name].kind], BUILT[name].help)
+
+
+def _line(flag: str, text: str) -> str:
+    indent = " " * 41
+    body = textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    return f"  {flag:38} {body.lstrip()}" if len(flag) <= 38 else f"  {flag}\n{body}"
