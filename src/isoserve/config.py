@@ -103,6 +103,21 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_prompts: int = 1024
 
 
+class Address(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    # What a caller must say first.
+    token: str
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """A rank that waits on a node of a cluster."""
+
+    address: Address
+    seat: tuple[int, int]
+    threads: int
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     # Where the model comes from.
     model: str
@@ -158,6 +173,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     # Set by whoever starts an engine, and no flag: its place among all the ranks on its machine, and their
     # number. They share the cores and the memory. Under `mp` its own ranks take the following places.
     seat: tuple[int, int] = (0, 1)
+    # Likewise, under `ray`: ranks 1 and up.
+    peers: tuple[Peer, ...] = ()
 
     # The front end.
     text: TextConfig = TextConfig()

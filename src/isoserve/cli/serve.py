@@ -4,22 +4,28 @@ import os
 from collections.abc import Sequence
 
 from isoserve.cli.syntax import parse_config
-from isoserve.engine.process import EngineProcess
+from isoserve.engine.process import EngineProcess, replica_config
 from isoserve.logs import start_logging
+from isoserve.parallel.layout import checked
 from isoserve.server.listener import bind
 
 
 def main(arguments: Sequence[str]) -> None:
     start_logging()
     config = parse_config("isoserve serve", arguments)
+    checked(config)
     # The engine's threads own the cores.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with bind(config.server) as listener:
-        engine = EngineProcess(config)
+        loading = []
         try:
-            # Imported only now, so that the engine loads its weights meanwhile.
+            if config.distributed_executor_backend == "mp":
+                for replica in range(config.data_parallel_size):
+                    loading.append(EngineProcess(replica_config(config, replica)))
+            # Imported only now, so that the engines load their weights meanwhile.
             from isoserve.server.run import run
 
-            run(config, listener, engine)
+            run(config, listener, loading)
         finally:
-            engine.kill()
+            for engine in loading:
+                engine.kill()

@@ -1,14 +1,17 @@
 """The engine in a child process: how it starts, the messages, and the child's loop."""
 
+import ctypes
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
@@ -18,9 +21,13 @@ from isoserve.logs import start_logging
 from isoserve.request import EngineInfo, Request, Step, Vocabulary
 
 if TYPE_CHECKING:
+    import psutil
     import zmq
 
     from isoserve.engine.engine import Engine
+
+_PR_SET_PDEATHSIG = 1
+_LEAVING = threading.Lock()
 
 
 class Add(msgspec.Struct, tag=True):
@@ -70,9 +77,34 @@ class AdapterLoaded(msgspec.Struct, tag=True, array_like=True):
     error: str = ""
 
 
+class Pulse(msgspec.Struct, tag=True, array_like=True):
+    """What the engine's machine sees of it."""
+
+    cpu_seconds: float
+    # Whether it, or one of its ranks, is suspended.
+    stopped: bool
+
+
 Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter | SetVocabulary
 Result = Stepped | ResetDone | AdapterLoaded
-Event = Ready | Failed | Result
+Event = Ready | Failed | Pulse | Result
+
+
+def replica_config(config: Config, replica: int) -> Config:
+    """With the seat that it has if all replicas are on one machine."""
+    ranks = config.tensor_parallel_size
+    return msgspec.structs.replace(
+        config,
+        data_parallel_size=1,
+        seat=(replica * ranks, config.data_parallel_size * ranks),
+        use_tqdm_on_load=config.use_tqdm_on_load and not replica,
+    )
+
+
+def exit_reason(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The engine was killed; if memory ran out, free some or use a smaller model."
+    return f"The engine exited with status {status}; see the lines above."
 
 
 class EngineProcess:
@@ -92,8 +124,48 @@ class EngineProcess:
                 process_group=0,
             )
         self.pid = self._child.pid
+        self._has_workers = config.tensor_parallel_size > 1 and not config.peers
+        # Known once it has loaded.
+        self._workers: list[psutil.Process] | None = None
         engine_only = msgspec.structs.replace(config, text=TextConfig(), server=ServerConfig())
         self.lifeline.sendall(msgspec.json.encode(engine_only) + b"\n")
+
+    def listen(self) -> "zmq.Socket[bytes]":
+        import zmq
+
+        channel = open_channel()
+        try:
+            channel.bind(self.address)
+        except zmq.ZMQError as error:
+            channel.close()
+            raise SetupError(
+                f"Can't open the engine's socket ({error}); set TMPDIR to a short path."
+            ) from error
+        return channel
+
+    def loaded(self) -> None:
+        self.hide()
+        self._workers = self._find_workers()
+
+    def pulse(self) -> Pulse:
+        import psutil
+
+        workers = self._find_workers() if self._workers is None else self._workers
+        try:
+            child = psutil.Process(self.pid)
+            stopped = any(process.status() == psutil.STATUS_STOPPED for process in (child, *workers))
+            return Pulse(sum(child.cpu_times()[:2]), stopped)
+        except psutil.Error:
+            return Pulse(0, False)
+
+    def _find_workers(self) -> "list[psutil.Process]":
+        """This reads the whole table of processes."""
+        import psutil
+
+        with suppress(psutil.Error):
+            if self._has_workers:
+                return psutil.Process(self.pid).children()
+        return []
 
     def hide(self) -> None:
         """Removes the socket's name. A connection that is already made stays."""
@@ -168,7 +240,17 @@ def _follow_parent(folder: str) -> None:
         os._exit(0)
 
 
+def _leave(reason: str) -> NoReturn:
+    """From any thread, since a step may be waiting for the lost rank. Only the first caller speaks."""
+    with _LEAVING:
+        logging.getLogger("isoserve").error("%s", reason)
+        os._exit(1)
+
+
 def _main(folder: str) -> None:
+    if sys.platform == "linux":
+        # A suspended engine must wake to see that its parent has gone.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     line = sys.stdin.buffer.readline()
     watcher = threading.Thread(target=_follow_parent, args=(folder,), daemon=True)
     watcher.start()
@@ -179,6 +261,7 @@ def _main(folder: str) -> None:
     channel.connect(_address(folder))
     try:
         from isoserve.engine.engine import Engine
+        from isoserve.parallel.crew import RankError
 
         engine = Engine(msgspec.json.decode(line, type=Config))
     except (SetupError, MemoryError) as error:
@@ -189,7 +272,12 @@ def _main(folder: str) -> None:
         )
         watcher.join()
     else:
-        _serve(engine, channel)
+        if engine.ranks:
+            engine.ranks.crew.lost.add_done_callback(lambda lost: _leave(lost.result()))
+        try:
+            _serve(engine, channel)
+        except RankError as error:
+            _leave(str(error))
 
 
 if __name__ == "__main__":

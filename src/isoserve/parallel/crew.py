@@ -5,7 +5,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -63,9 +63,14 @@ class Crew:
             poller.register(descriptor, select.POLLRDHUP)
         started.set_result(workers)
         rank = ranks[poller.poll()[0][0]]
-        self.lost.set_result(f"Rank {rank} has stopped; if memory ran out, free some or use a smaller model.")
+        self._lose(f"Rank {rank} has stopped; if memory ran out, free some or use a smaller model.")
         for worker in workers:
             worker.kill()
+
+    def _lose(self, reason: str) -> None:
+        """The first reason stands."""
+        with suppress(InvalidStateError):
+            self.lost.set_result(reason)
 
     def close(self) -> None:
         for channel in self.channels:
@@ -83,9 +88,9 @@ class Crew:
             try:
                 yield
             except BaseException as error:
-                reason = self.lost.result() if self.lost.done() else f"The ranks lost touch ({error})."
+                self._lose(f"The ranks lost touch ({error}).")
                 self.close()
-                raise RankError(reason) from error
+                raise RankError(self.lost.result()) from error
 
     def tell(self, message: Message) -> None:
         unused = [Detach(self.unused.pop()) for _ in range(len(self.unused))]

@@ -1,12 +1,14 @@
-"""Starts the workers of an engine on its own machine."""
+"""Starts the workers of an engine on its own machine, or calls those that wait in a cluster."""
 
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from isoserve.config import Config
+from isoserve.config import Config, Peer
+from isoserve.parallel.doors import dial
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,9 @@ class Worker:
     seat: tuple[int, int]
     # Ends the process. It may be called again, and after the process has gone.
     kill: Callable[[], object]
+    # 0 on a node of a cluster, where it also has a number of threads of its own.
     pid: int
+    threads: int | None = None
 
 
 def spawn(stream: socket.socket, inherited: Sequence[int] = ()) -> subprocess.Popen[bytes]:
@@ -30,8 +34,21 @@ def spawn(stream: socket.socket, inherited: Sequence[int] = ()) -> subprocess.Po
     )
 
 
+def _call(peer: Peer) -> Worker:
+    stream = dial(peer.address)
+
+    def kill() -> None:
+        # Its node ends it when the stream closes.
+        with suppress(OSError):
+            stream.shutdown(socket.SHUT_RDWR)
+
+    return Worker(stream, peer.seat, kill, 0, peer.threads)
+
+
 def launch(config: Config, inherited: Sequence[int]) -> list[Worker]:
     """Ranks 1 and up."""
+    if config.peers:
+        return [_call(peer) for peer in config.peers]
 
     def start(rank: int) -> Worker:
         near, far = socket.socketpair()

@@ -9,6 +9,7 @@ from isoserve.config import Config
 from isoserve.errors import SetupError
 
 MAX_RANKS = 64
+MAX_REPLICAS = 1024
 # Each must divide the eight stripes of attention.
 _PARTS = (1, 2, 4, 8)
 
@@ -28,6 +29,10 @@ def checked(config: Config) -> Config:
     ranks, parts = config.tensor_parallel_size, config.decode_context_parallel_size
     if not 1 <= ranks <= MAX_RANKS:
         raise SetupError(f"--tensor-parallel-size is {ranks}; choose from 1 to {MAX_RANKS}.")
+    if not 1 <= config.data_parallel_size <= MAX_REPLICAS:
+        raise SetupError(
+            f"--data-parallel-size is {config.data_parallel_size}; choose from 1 to {MAX_REPLICAS}."
+        )
     if parts not in _PARTS:
         raise SetupError(f"--decode-context-parallel-size is {parts}; choose 1, 2, 4 or 8.")
     if ranks % parts:

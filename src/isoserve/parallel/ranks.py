@@ -43,6 +43,26 @@ def _accepted(answers: list[Any]) -> list[Any]:
     return answers
 
 
+def _start_crew(config: Config, inherited: Sequence[int]) -> tuple[Config, Crew]:
+    """The workers, and the config that the first rank has among them."""
+    placement = None
+    # A server places its replicas itself. Only `LLM` comes here with no peers.
+    if config.distributed_executor_backend == "ray" and not config.peers:
+        from isoserve.parallel.cluster import Cluster
+
+        placement = Cluster(config, first_rank_here=True).place()
+        config = placement.start_workers(config)
+    try:
+        crew = Crew(lambda: launch(config, inherited))
+    except OSError as error:
+        if placement:
+            placement.end()
+        raise SetupError(f"Can't start or reach the other ranks ({error}).") from error
+    if placement:
+        crew.lost.add_done_callback(lambda _: placement.end())
+    return config, crew
+
+
 @dataclass(frozen=True)
 class _Adapter:
     own: Adapter
@@ -101,7 +121,7 @@ class Ranks:
     def __init__(self, config: Config, sources: Sequence[ModelSource]) -> None:
         memory = None if uses_gloo(config) else os.memfd_create("isoserve")
         try:
-            self.crew = Crew(lambda: launch(config, [] if memory is None else [memory]))
+            config, self.crew = _start_crew(config, [] if memory is None else [memory])
             self.close = weakref.finalize(self, self.crew.close)
             with self._starting():
                 self._first = Rank(config, sources, 0, self._join(config, memory))
@@ -129,7 +149,14 @@ class Ranks:
         ranks, host = config.tensor_parallel_size, self.crew.channels[0].host
         store, address = open_store(host, ranks) if memory is None else (None, None)
         for rank, (worker, channel) in enumerate(zip(self.crew.workers, self.crew.channels, strict=True), 1):
-            own = msgspec.structs.replace(config, seat=worker.seat, text=TextConfig(), server=ServerConfig())
+            own = msgspec.structs.replace(
+                config,
+                seat=worker.seat,
+                threads=worker.threads or config.threads,
+                peers=(),
+                text=TextConfig(),
+                server=ServerConfig(),
+            )
             channel.send(
                 encode(Join(rank=rank, config=msgspec.json.encode(own), memory=memory, store=address))
             )

@@ -1,9 +1,9 @@
-"""Keeps adapters in the engine, and in each one that replaces it, for as long as they are in use."""
+"""Keeps adapters in every engine, and in each that replaces one, for as long as they are in use."""
 
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,7 @@ from isoserve.config import Config, LoraModule
 from isoserve.engine.process import AdapterLoaded, LoadAdapter, UnloadAdapter
 from isoserve.errors import RequestError, SetupError
 from isoserve.server.job import ApiError
-from isoserve.server.supervisor import Connection
+from isoserve.server.replica import Replica
 from isoserve.weights.adapters import locate_adapter
 
 logger = logging.getLogger("isoserve")
@@ -24,7 +24,7 @@ _STRIKES = 2
 
 @dataclass(eq=False)
 class Adapter:
-    """One reference in the engine."""
+    """One reference in each engine."""
 
     module: LoraModule
     folder: str
@@ -32,23 +32,43 @@ class Adapter:
     created: int = field(default_factory=lambda: int(time.time()))
     # Its name, while it has it, and each job that runs with it.
     users: int = 1
-    in_engine: bool = True
-    strikes: int = 0
+    strikes: Counter[Replica] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class _Engine:
+    """A replica, for as long as its present engine lives."""
+
+    replica: Replica
+    alive: bool = True
+    held: set[Adapter] = field(default_factory=set)
+
+    def ask(self, folder: str, listener: Callable[[AdapterLoaded | None], None]) -> None:
+        """The listener hears None if the engine dies first."""
+        self.replica.loads.append(listener)
+        self.replica.send(LoadAdapter(folder))
+
+    def read(self, folder: str) -> asyncio.Future[AdapterLoaded | None]:
+        answer: asyncio.Future[AdapterLoaded | None] = asyncio.get_running_loop().create_future()
+        self.ask(folder, lambda loaded: None if answer.cancelled() else answer.set_result(loaded))
+        return answer
+
+    def drop(self, digest: str) -> None:
+        if self.alive:
+            self.replica.send(UnloadAdapter(digest))
+
+    def explain(self, error: str) -> str:
+        advice = " Each replica reads an adapter on its own node, so the same folder must be there too."
+        return self.replica.say(error + advice if self.replica.node else error)
 
 
 class Adapters:
     def __init__(self, config: Config, on_lost: Callable[[Adapter], None]) -> None:
         self._config = config
         self._on_lost = on_lost
-        self._connection: Connection | None = None
+        self._engines: dict[Replica, _Engine] = {}
         self.named: dict[str, Adapter] = {}
         self._in_use: dict[Adapter, None] = {}
-        # The engine answers in order. Each of these hears None if it dies first.
-        self._listeners: deque[Callable[[AdapterLoaded | None], None]] = deque()
-
-    @property
-    def loading(self) -> bool:
-        return bool(self._listeners)
 
     async def load(self, module: LoraModule, replace: bool = False) -> None:
         self._check_name(module.name, replace)
@@ -56,19 +76,7 @@ class Adapters:
             folder = await asyncio.to_thread(locate_adapter, module.path, self._config)
         except SetupError as error:
             raise RequestError(str(error), "lora_path") from error
-        done: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-
-        def hear(answer: AdapterLoaded | None) -> None:
-            try:
-                self._name(module, folder, answer, replace)
-            except (ApiError, RequestError) as error:
-                done.set_result(error)
-            else:
-                done.set_result(None)
-
-        self._ask(folder, hear)
-        if failure := await asyncio.shield(done):
-            raise failure
+        await asyncio.shield(self._load(module, folder, replace))
 
     def unload(self, name: str) -> None:
         if name not in self.named:
@@ -83,41 +91,61 @@ class Adapters:
         adapter.users -= 1
         if not adapter.users:
             self._in_use.pop(adapter, None)
-            if adapter.in_engine:
-                self._drop(adapter.digest)
+            for engine in self._engines.values():
+                if adapter in engine.held:
+                    engine.held.remove(adapter)
+                    engine.drop(adapter.digest)
 
-    def connect(self, connection: Connection) -> None:
+    def connect(self, replica: Replica) -> None:
         """Gives a new engine every adapter, ahead of any request."""
-        self._connection = connection
+        self._engines[replica] = engine = _Engine(replica)
         for adapter in self._in_use:
-            self._ask(adapter.folder, partial(self._restored, adapter))
+            engine.ask(adapter.folder, partial(self._restored, engine, adapter))
 
-    def disconnect(self) -> None:
-        self._connection = None
-        while self._listeners:
-            self._listeners.popleft()(None)
+    def disconnect(self, replica: Replica) -> None:
+        engine = self._engines.pop(replica)
+        engine.alive = False
+        while replica.loads:
+            replica.loads.popleft()(None)
         # They are read in order, so only the first that is missing can have killed the engine.
-        suspect = next((adapter for adapter in self._in_use if not adapter.in_engine), None)
-        for adapter in self._in_use:
-            adapter.in_engine = False
-        if suspect:
-            suspect.strikes += 1
-            if suspect.strikes == _STRIKES:
+        if suspect := next((adapter for adapter in self._in_use if adapter not in engine.held), None):
+            suspect.strikes[replica] += 1
+            if suspect.strikes[replica] == _STRIKES:
                 self._give_up(suspect, "Reading it keeps stopping the engine.")
 
-    def answered(self, answer: AdapterLoaded) -> None:
-        self._listeners.popleft()(answer)
-
-    def _ask(self, folder: str, listener: Callable[[AdapterLoaded | None], None]) -> None:
-        if self._connection is None:
-            listener(None)
-        else:
-            self._listeners.append(listener)
-            self._connection.send(LoadAdapter(folder))
-
-    def _drop(self, digest: str) -> None:
-        if self._connection:
-            self._connection.send(UnloadAdapter(digest))
+    async def _load(self, module: LoraModule, folder: str, replace: bool) -> None:
+        # One engine goes first, so that an adapter that kills it spares the rest.
+        first = next(iter(self._engines.values()), None)
+        answer = await first.read(folder) if first else None
+        if first is None or answer is None:
+            raise ApiError(503, "Service Unavailable", "The engine is being replaced; try again shortly.")
+        if answer.digest is None:
+            raise RequestError(first.explain(answer.error), "lora_path")
+        others = [engine for engine in self._engines.values() if engine is not first]
+        heard = zip(others, await asyncio.gather(*(engine.read(folder) for engine in others)), strict=True)
+        answers = {first: answer} | {engine: loaded for engine, loaded in heard if loaded}
+        try:
+            for engine, loaded in answers.items():
+                if loaded.digest != answer.digest:
+                    error = loaded.error or "The adapter's files aren't those that another replica read."
+                    raise RequestError(engine.explain(error), "lora_path")
+            # Another call may have taken the name meanwhile.
+            self._check_name(module.name, replace)
+        except RequestError:
+            for engine, loaded in answers.items():
+                if loaded.digest:
+                    engine.drop(loaded.digest)
+            raise
+        adapter = Adapter(module, folder, answer.digest)
+        for engine in self._engines.values():
+            if engine in answers:
+                engine.held.add(adapter)
+            else:
+                engine.ask(folder, partial(self._restored, engine, adapter))
+        if old := self.named.get(module.name):
+            self.release(old)
+        self.named[module.name], self._in_use[adapter] = adapter, None
+        logger.info("Loaded the adapter %r from %r.", module.name, module.path)
 
     def _check_name(self, name: str, replace: bool) -> None:
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
@@ -131,33 +159,18 @@ class Adapters:
                 f"An adapter named {name!r} is already loaded; set load_inplace to replace it.", "lora_name"
             )
 
-    def _name(self, module: LoraModule, folder: str, answer: AdapterLoaded | None, replace: bool) -> None:
-        if answer is None:
-            raise ApiError(503, "Service Unavailable", "The engine is being replaced; try again shortly.")
-        if answer.digest is None:
-            raise RequestError(answer.error, "lora_path")
-        adapter = Adapter(module, folder, answer.digest)
-        try:
-            # Another call may have taken the name meanwhile.
-            self._check_name(module.name, replace)
-        except RequestError:
-            self.release(adapter)
-            raise
-        if old := self.named.get(module.name):
-            self.release(old)
-        self.named[module.name], self._in_use[adapter] = adapter, None
-        logger.info("Loaded the adapter %r from %r.", module.name, module.path)
-
-    def _restored(self, adapter: Adapter, answer: AdapterLoaded | None) -> None:
+    def _restored(self, engine: _Engine, adapter: Adapter, answer: AdapterLoaded | None) -> None:
         if answer is None:
             return
-        if answer.digest == adapter.digest and adapter.users:
-            adapter.in_engine, adapter.strikes = True, 0
+        wanted = adapter in self._in_use
+        if answer.digest == adapter.digest and wanted:
+            engine.held.add(adapter)
+            del adapter.strikes[engine.replica]
             return
         if answer.digest:
-            self._drop(answer.digest)
-        if adapter.users:
-            self._give_up(adapter, answer.error or "Its files have changed.")
+            engine.drop(answer.digest)
+        if wanted:
+            self._give_up(adapter, engine.explain(answer.error or "Its files have changed."))
 
     def _give_up(self, adapter: Adapter, reason: str) -> None:
         name = adapter.module.name

@@ -1,34 +1,30 @@
-"""Runs jobs on the engine. It keeps every unfinished choice, so they outlive any one engine."""
+"""Runs jobs on the replicas. It keeps every unfinished choice, so they outlive any one engine."""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from isoserve.config import Config
-from isoserve.engine.process import (
-    Abort,
-    AdapterLoaded,
-    Add,
-    EngineProcess,
-    Reset,
-    ResetDone,
-    Result,
-    SetVocabulary,
-)
-from isoserve.request import EngineInfo, Stats, Vocabulary
+from isoserve.engine.process import Abort, AdapterLoaded, Add, Reset, ResetDone, Result, SetVocabulary
+from isoserve.errors import SetupError
+from isoserve.request import EngineInfo, Request, Stats, Vocabulary
 from isoserve.server.adapters import Adapter, Adapters
 from isoserve.server.job import ApiError, Choice, Job
 from isoserve.server.metrics import Metrics
-from isoserve.server.supervisor import Connection, restart
+from isoserve.server.replica import Replica
+from isoserve.server.router import Router
+from isoserve.server.supervisor import Engines
 
 logger = logging.getLogger("isoserve")
 
 # A choice that was there for this many deaths in a row is tried alone. One more, and it fails.
 _SUSPECT = 2
-# Requests wait through this many failed starts.
+# With no replica running, requests wait through this many failed starts of each.
 _PATIENCE = 3
 
 
@@ -36,14 +32,16 @@ class EngineClient:
     def __init__(self, config: Config, metrics: Metrics) -> None:
         self._config = config
         self._metrics = metrics
-        self._connection: Connection | None = None
+        self._replicas: list[Replica] = []
+        self._keepers: list[asyncio.Task[None]] = []
+        self._router = Router(config.data_parallel_size, config.enable_prefix_caching)
         self._ids = itertools.count(1)
         self._jobs: dict[Job, Adapter | None] = {}
-        # Admitted choices, in order of arrival, and those of them that the current engine has.
-        self._admitted: dict[Choice, None] = {}
-        self._in_engine: dict[int, Choice] = {}
+        # Admitted choices, in order of arrival, each with the replica that has it or had it last.
+        self._admitted: dict[Choice, Replica] = {}
+        # A suspect, and the replica that runs nothing else meanwhile.
         self._on_trial: Choice | None = None
-        self._resets: deque[asyncio.Future[bool]] = deque()
+        self._court: Replica | None = None
         self._vocabulary: SetVocabulary | None = None
         self.adapters = Adapters(config, self._on_lost_adapter)
         if config.enable_lora:
@@ -51,26 +49,41 @@ class EngineClient:
 
     @property
     def healthy(self) -> bool:
-        return self._connection is not None and not self._connection.ended.done()
+        return any(replica.healthy for replica in self._replicas)
 
-    async def start(self, process: EngineProcess) -> EngineInfo:
-        self._connection = Connection(process, self._on_event)
-        info = await self._connection.ready()
-        self.adapters.connect(self._connection)
-        self._keeper = asyncio.create_task(self._keep_running(info))
+    async def start(self, engines: Engines) -> EngineInfo:
+        """Waits for every replica. What it gives describes the first, with the shortest context of all."""
+        self._replicas = replicas = [
+            Replica(self._config, index, engines, metrics, self._on_event)
+            for index, metrics in enumerate(self._metrics.engines)
+        ]
+        self._keepers = [asyncio.create_task(replica.start()) for replica in replicas]
+        await asyncio.gather(*self._keepers)
+        info = replace(replicas[0].info, max_model_len=min(r.info.max_model_len for r in replicas))
+        for replica in replicas:
+            if replica.info.fingerprint != info.fingerprint:
+                raise SetupError(
+                    replica.say(
+                        f"Its fingerprint is {replica.info.fingerprint}, and the first replica's "
+                        f"{info.fingerprint}; put the same model files on every node."
+                    )
+                )
+            self._open(replica)
+        self._keepers = [asyncio.create_task(self._keep_running(replica, info)) for replica in replicas]
         return info
 
     def stop(self) -> None:
-        self._keeper.cancel()
+        for keeper in self._keepers:
+            keeper.cancel()
         self._fail_all("The server is stopping.")
-        if self._connection:
-            self._connection.end("The server is stopping.")
+        for replica in self._replicas:
+            replica.end("The server is stopping.")
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Call it once, before the first job that has a grammar."""
         self._vocabulary = SetVocabulary(vocabulary)
-        if self._connection:
-            self._connection.send(self._vocabulary)
+        for replica in self._replicas:
+            replica.send(self._vocabulary)
 
     def submit(self, job: Job, adapter: Adapter | None = None) -> None:
         """Starts a job. Call `release` when its request ends, however it ends."""
@@ -82,28 +95,28 @@ class EngineClient:
             for choice in job.choices:
                 choice.reply.use_adapter(adapter.digest)
         # A job gets one step's worth of choices at a time, so a large `n` can't crowd others out.
-        self._admit(job, self._config.max_num_seqs)
+        self._admit(job, self._config.max_num_seqs * len(self._replicas))
 
     def release(self, job: Job) -> None:
         adapter = self._jobs.pop(job, None)
         if job.unfinished:
             unfinished = [choice for choice in job.choices if choice in self._admitted]
-            for choice in unfinished:
-                del self._admitted[choice]
-                self._metrics.finished(choice, "error" if job.error and job.error.status >= 500 else "abort")
-            self._withdraw(unfinished)
+            self._dismiss(unfinished, "error" if job.error and job.error.status >= 500 else "abort")
             if self._on_trial in unfinished:
-                self._resume()
+                self._adjourn()
         if adapter:
             self.adapters.release(adapter)
         job.close()
 
     async def reset_prefix_cache(self, preempt_running: bool) -> bool:
-        if self._connection is None:
-            return False
-        self._resets.append(asyncio.get_running_loop().create_future())
-        self._connection.send(Reset(preempt_running))
-        return await asyncio.shield(self._resets[-1])
+        """A replica that is being replaced will start with an empty cache anyway."""
+        answers = []
+        for replica in self._replicas:
+            if replica.serving:
+                answers.append(asyncio.get_running_loop().create_future())
+                replica.resets.append(answers[-1])
+                replica.send(Reset(preempt_running))
+        return bool(answers) and all(await asyncio.shield(asyncio.gather(*answers)))
 
     def _check_queue(self, job: Job) -> None:
         requests, tokens = self._config.server.max_num_queued_reqs, self._config.server.max_num_queued_tokens
@@ -116,42 +129,87 @@ class EngineClient:
 
     def _admit(self, job: Job, count: int) -> None:
         choices = [job.waiting.popleft() for _ in range(min(count, len(job.waiting)))]
-        self._admitted.update(dict.fromkeys(choices))
-        if self._on_trial is None:
-            self._send(choices)
+        self._admitted.update(dict.fromkeys(choices, self._replicas[0]))
+        self._route(choices)
 
-    def _send(self, choices: Iterable[Choice]) -> None:
-        if self._connection is None:
+    def _route(self, choices: list[Choice]) -> None:
+        """With no replica to take them, they wait for `_resume`."""
+        if not choices:
             return
-        requests = []
+        loads = {r.index: len(r.choices) for r in self._replicas if r.healthy and r is not self._court}
+        if not loads:
+            return
+        groups = defaultdict(list)
+        for choice in choices:
+            index = self._router.choose(choice.reply.request, loads)
+            loads[index] += 1
+            groups[index].append(choice)
+        for index, group in groups.items():
+            self._send(self._replicas[index], group)
+
+    def _send(self, replica: Replica, choices: Iterable[Choice]) -> None:
+        requests: list[Request] = []
         for choice in choices:
             # A fresh id each time, so that a late output can't be taken for a new one.
             choice.engine_id = next(self._ids)
-            self._in_engine[choice.engine_id] = choice
+            replica.choices[choice.engine_id], self._admitted[choice] = choice, replica
             requests.append(choice.reply.remainder(choice.engine_id))
-        if requests:
-            self._connection.send(Add(requests))
+        replica.send(Add(requests))
 
     def _withdraw(self, choices: Iterable[Choice]) -> None:
-        ids = [choice.engine_id for choice in choices if self._in_engine.pop(choice.engine_id, None)]
-        if ids and self._connection:
-            self._connection.send(Abort(ids))
+        groups = defaultdict(list)
+        for choice in choices:
+            replica = self._admitted[choice]
+            if replica.choices.pop(choice.engine_id, None):
+                groups[replica].append(choice.engine_id)
+            choice.engine_id = 0
+        for replica, ids in groups.items():
+            replica.send(Abort(ids))
 
-    def _resume(self) -> None:
-        """Fills an empty engine: with one suspect if there is any, else with everything."""
-        self._on_trial = next((choice for choice in self._admitted if choice.strikes >= _SUSPECT), None)
-        self._send([self._on_trial] if self._on_trial else self._admitted)
+    def _dismiss(self, choices: list[Choice], reason: str) -> None:
+        for choice in choices:
+            reply = choice.reply
+            if choice.engine_id and reply.token_ids:
+                self._router.replied(self._admitted[choice].index, reply.request, reply.token_ids)
+        self._withdraw(choices)
+        for choice in choices:
+            self._admitted.pop(choice).metrics.finished(choice, reason)
 
-    def _on_event(self, event: Result) -> None:
+    def _resume(self, empty: Replica | None = None) -> None:
+        """Sends out the choices that are in no engine. Suspects go one at a time, to `empty` if given."""
+        suspect = next((choice for choice in self._admitted if choice.strikes >= _SUSPECT), None)
+        if suspect and self._on_trial is None and (court := empty or self._spare_replica()):
+            self._on_trial, self._court = suspect, court
+            self._withdraw(list(court.choices.values()))
+            self._send(court, [suspect])
+        self._route(
+            [choice for choice in self._admitted if not choice.engine_id and choice.strikes < _SUSPECT]
+        )
+
+    def _spare_replica(self) -> Replica | None:
+        """A trial may kill its replica, so it takes a working one only if no new one is on its way."""
+        if any(not replica.healthy and not replica.failures for replica in self._replicas):
+            return None
+        return min((r for r in self._replicas if r.healthy), key=lambda r: len(r.choices), default=None)
+
+    def _adjourn(self) -> None:
+        if self._on_trial in self._admitted:
+            self._withdraw([self._on_trial])
+        court, self._on_trial, self._court = self._court, None, None
+        self._resume(court if court and court.healthy else None)
+
+    def _on_event(self, replica: Replica, event: Result) -> None:
         if isinstance(event, AdapterLoaded):
-            self.adapters.answered(event)
+            replica.loads.popleft()(event)
             return
         if isinstance(event, ResetDone):
-            self._resets.popleft().set_result(event.success)
+            if event.success:
+                self._router.empty(replica.index, replica.info.pages)
+            replica.resets.popleft().set_result(event.success)
             return
-        now, metrics, tokens = time.monotonic(), self._metrics, 0
+        now, metrics, tokens = time.monotonic(), replica.metrics, 0
         for output in event.step.outputs:
-            choice = self._in_engine.get(output.id)
+            choice = replica.choices.get(output.id)
             if choice is None:
                 continue
             reply = choice.reply
@@ -161,57 +219,66 @@ class EngineClient:
             metrics.advanced(choice, output, now)
             choice.strikes = 0
             if output.finish_reason:
-                del self._in_engine[output.id]
+                del replica.choices[output.id]
             if reply.finish_reason:
                 self._finish(choice)
             choice.job.advanced(choice, len(reply.token_ids) - before)
             if choice is self._on_trial:
-                self._withdraw([choice])
-                self._resume()
+                self._adjourn()
         metrics.stepped(event.step.stats, tokens)
 
     def _finish(self, choice: Choice) -> None:
         reply = choice.reply
-        del self._admitted[choice]
-        self._withdraw([choice])
-        self._metrics.finished(choice, reply.finish_reason or "error")
+        self._dismiss([choice], reply.finish_reason or "error")
         if reply.finish_reason == "error":
             choice.job.fail(ApiError(500, "InternalServerError", reply.error or "The engine failed."))
         else:
             self._admit(choice.job, 1)
 
-    async def _keep_running(self, info: EngineInfo) -> None:
-        timeout = self._config.server.watchdog_timeout
-        while self._connection:
-            reason = await self._connection.watch(timeout, self._awaits_engine)
-            logger.error("%s Starting another; requests will go on where they were.", reason)
-            self._connection = None
-            self.adapters.disconnect()
-            self._metrics.restarted()
-            self._metrics.stepped(Stats(), 0)
-            while self._resets:
-                self._resets.popleft().set_result(True)
-            for choice in self._in_engine.values():
-                choice.strikes += 1
-                if choice.strikes > _SUSPECT:
-                    message = "This request keeps stopping the engine, so it was given up."
-                    choice.job.fail(ApiError(500, "InternalServerError", message))
-                    del self._admitted[choice]
-                    self._metrics.finished(choice, "error")
-            self._in_engine.clear()
-            self._connection = await restart(self._config, info, self._on_event, self._on_failed_start)
-            logger.info("The new engine is ready.")
-            if self._vocabulary:
-                self._connection.send(self._vocabulary)
-            self.adapters.connect(self._connection)
+    async def _keep_running(self, replica: Replica, info: EngineInfo) -> None:
+        while True:
+            logger.error("%s Starting another; requests will go on where they were.", await replica.ended())
+            self._close(replica)
             self._resume()
+            await replica.restart(info, self._on_failed_start)
+            logger.info("%s", replica.say("The new engine is ready."))
+            self._open(replica)
+            self._resume(replica)
 
-    def _awaits_engine(self) -> bool:
-        return bool(self._in_engine or self._resets or self.adapters.loading)
+    def _open(self, replica: Replica) -> None:
+        """Gives a new engine all that requests rely on, ahead of any request."""
+        replica.serving = True
+        replica.metrics.describe_cache(replica.info)
+        self._router.empty(replica.index, replica.info.pages)
+        if self._vocabulary:
+            replica.send(self._vocabulary)
+        self.adapters.connect(replica)
 
-    def _adapter_names(self, running: bool) -> set[str]:
-        """The adapters of the choices that have a token, or else of those that have none yet."""
-        used = (self._jobs.get(choice.job) for choice in self._admitted if bool(choice.first_at) == running)
+    def _close(self, replica: Replica) -> None:
+        replica.serving = False
+        self.adapters.disconnect(replica)
+        replica.metrics.restarted()
+        replica.metrics.stepped(Stats(), 0)
+        while replica.resets:
+            replica.resets.popleft().set_result(True)
+        if replica is self._court:
+            self._on_trial = self._court = None
+        orphans = list(replica.choices.values())
+        self._withdraw(orphans)
+        for choice in orphans:
+            choice.strikes += 1
+            if choice.strikes > _SUSPECT:
+                message = "This request keeps stopping the engine, so it was given up."
+                choice.job.fail(ApiError(500, "InternalServerError", message))
+                self._dismiss([choice], "error")
+
+    def _adapter_names(self, engine: int, running: bool) -> set[str]:
+        """The adapters of a replica's choices that have a token, or else of those that have none yet."""
+        replica = self._replicas[engine]
+        choices: Iterable[Choice] = replica.choices.values()
+        if not replica.serving or replica is self._court:
+            choices = (choice for choice, last in self._admitted.items() if last is replica)
+        used = (self._jobs.get(choice.job) for choice in choices if bool(choice.first_at) == running)
         return {adapter.module.name for adapter in used if adapter}
 
     def _on_lost_adapter(self, lost: Adapter) -> None:
@@ -220,9 +287,11 @@ class EngineClient:
             if adapter is lost:
                 job.fail(ApiError(500, "InternalServerError", message, "model"))
 
-    def _on_failed_start(self, failures: int) -> None:
-        if failures >= _PATIENCE:
+    def _on_failed_start(self) -> None:
+        if all(replica.failures >= _PATIENCE for replica in self._replicas):
             self._fail_all("The engine can't start; see the server's log.")
+        else:
+            self._resume()
 
     def _fail_all(self, message: str) -> None:
         for job in self._jobs:

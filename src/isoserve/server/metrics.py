@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -37,32 +38,45 @@ _OLD_NAMES = {
 }
 
 
-class Metrics:
-    def __init__(self, config: Config, model_name: str) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._config = config
-        self._registry = registry = CollectorRegistry()
-        self._labels = labels = {"model_name": model_name, "engine": "0"}
+Family = TypeVar("Family", Counter, Gauge, Histogram)
+
+
+class _Families:
+    """Each name is registered once, and every replica adds its labels to it."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+        self._made: dict[str, Any] = {}
+
+    def get(self, kind: type[Family], name: str, text: str, labels: Iterable[str], **more: Any) -> Family:
+        if name not in self._made:
+            self._made[name] = kind(name, text, labels, registry=self._registry, **more)
+        family: Family = self._made[name]
+        return family
+
+
+class EngineMetrics:
+    """One replica's."""
+
+    def __init__(self, config: Config, families: _Families, labels: dict[str, str]) -> None:
+        self._config, self._families, self._labels = config, families, labels
         self._stats = Stats()
+        self._cache_labels: dict[str, str] = {}
         # Tokens since the last log line.
         self._read = self._written = 0
-        self._adapter_names: Callable[[bool], set[str]] | None = None
-        ProcessCollector(registry=registry)
 
         def counter(name: str, text: str) -> Counter:
-            return Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
+            return families.get(Counter, f"vllm:{name}", text, labels).labels(**labels)
 
         def histogram(name: str, text: str, buckets: Sequence[float]) -> Histogram:
-            return Histogram(f"vllm:{name}", text, labels, buckets=buckets, registry=registry).labels(
-                **labels
-            )
+            return families.get(Histogram, f"vllm:{name}", text, labels, buckets=buckets).labels(**labels)
 
         for name, text, read in (
             ("num_requests_running", "Requests in the current step.", lambda: self._stats.running),
             ("num_requests_waiting", "Requests in the engine's queue.", lambda: self._stats.waiting),
             ("kv_cache_usage_perc", "The share of pages in use, 0 to 1.", lambda: self._stats.cache_usage),
         ):
-            Gauge(f"vllm:{name}", text, labels, registry=registry).labels(**labels).set_function(read)
+            families.get(Gauge, f"vllm:{name}", text, labels).labels(**labels).set_function(read)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
@@ -73,13 +87,13 @@ class Metrics:
         self._drafts = counter("spec_decode_num_drafts", "Drafts checked.")
         self._draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens in those drafts.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
-        self._success = Counter(
-            "vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry
+        self._success = families.get(
+            Counter, "vllm:request_success", "Choices that ended.", [*labels, "finished_reason"]
         )
         for reason in ("stop", "length", "abort", "error", "repetition"):
             self._success.labels(**labels, finished_reason=reason)
-        self._restarts = Counter(
-            "isoserve:engine_restarts", "Engines that were replaced.", labels, registry=registry
+        self._restarts = families.get(
+            Counter, "isoserve:engine_restarts", "Engines that were replaced.", labels
         ).labels(**labels)
 
         self._first = histogram(
@@ -105,17 +119,6 @@ class Metrics:
             "iteration_tokens_total", "Tokens in a step.", [1, *(2**k for k in range(3, 15))]
         )
 
-        self._http_requests = Counter(
-            "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry
-        )
-        self._http_seconds = Histogram(
-            "http_request_duration_seconds",
-            "Time to answer an HTTP request.",
-            ["handler", "method"],
-            buckets=[0.1, 0.5, 1, 2.5, 5, 10, 30, 60],
-            registry=registry,
-        )
-
     def describe_cache(self, info: EngineInfo) -> None:
         labels = self._labels | {
             "block_size": str(PAGE_SIZE),
@@ -123,12 +126,12 @@ class Metrics:
             "cache_dtype": self._config.kv_cache_dtype,
             "enable_prefix_caching": str(self._config.enable_prefix_caching),
         }
-        gauge = Gauge("vllm:cache_config_info", "The cache's settings.", labels, registry=self._registry)
+        gauge = self._families.get(Gauge, "vllm:cache_config_info", "The cache's settings.", labels)
+        # A new engine may be on a node of another size.
+        if self._cache_labels:
+            gauge.remove(*self._cache_labels.values())
+        self._cache_labels = labels
         gauge.labels(**labels).set(1)
-
-    def follow_adapters(self, names: Callable[[bool], set[str]]) -> None:
-        """`names` gives the adapters that run, or else those that wait."""
-        self._adapter_names = names
 
     def advanced(self, choice: Choice, output: Output, now: float) -> None:
         if choice.first_at:
@@ -183,6 +186,40 @@ class Metrics:
     def restarted(self) -> None:
         self._restarts.inc()
 
+    def recent(self) -> tuple[int, int, Stats]:
+        """The prompt and generated tokens since the last call, and the present load."""
+        read, written, self._read, self._written = self._read, self._written, 0, 0
+        return read, written, self._stats
+
+
+class Metrics:
+    def __init__(self, config: Config, model_name: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._config = config
+        self._registry = registry = CollectorRegistry()
+        self._labels = [
+            {"model_name": model_name, "engine": str(i)} for i in range(config.data_parallel_size)
+        ]
+        self._adapter_names: Callable[[int, bool], set[str]] | None = None
+        ProcessCollector(registry=registry)
+        families = _Families(registry)
+        self.engines = [EngineMetrics(config, families, labels) for labels in self._labels]
+
+        self._http_requests = Counter(
+            "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry
+        )
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds",
+            "Time to answer an HTTP request.",
+            ["handler", "method"],
+            buckets=[0.1, 0.5, 1, 2.5, 5, 10, 30, 60],
+            registry=registry,
+        )
+
+    def follow_adapters(self, names: Callable[[int, bool], set[str]]) -> None:
+        """`names` gives a replica's adapters that run, or else those that wait."""
+        self._adapter_names = names
+
     def answered(self, handler: str, method: str, status: int, seconds: float) -> None:
         self._http_requests.labels(handler, method, f"{status // 100}xx").inc()
         self._http_seconds.labels(handler, method).observe(seconds)
@@ -195,14 +232,15 @@ class Metrics:
                 alias.samples = [s._replace(name=s.name.replace(metric.name, old)) for s in metric.samples]
                 yield alias
         if names := self._adapter_names:
-            labels = self._labels | {
-                # Each request in a step may have its own.
-                "max_lora": str(self._config.max_num_seqs),
-                "running_lora_adapters": ",".join(sorted(names(True))),
-                "waiting_lora_adapters": ",".join(sorted(names(False))),
-            }
             metric = Metric("vllm:lora_requests_info", "The adapters in use, at the time given.", "gauge")
-            metric.add_sample(metric.name, labels, time.time())
+            for engine, labels in enumerate(self._labels):
+                adapters = {
+                    # Each request in a step may have its own.
+                    "max_lora": str(self._config.max_num_seqs),
+                    "running_lora_adapters": ",".join(sorted(names(engine, True))),
+                    "waiting_lora_adapters": ",".join(sorted(names(engine, False))),
+                }
+                metric.add_sample(metric.name, labels | adapters, time.time())
             yield metric
 
     def render(self) -> bytes:
@@ -212,14 +250,15 @@ class Metrics:
         while True:
             start = time.monotonic()
             await asyncio.sleep(10)
-            seconds, stats = time.monotonic() - start, self._stats
-            if self._read or self._written or stats.running:
+            seconds = time.monotonic() - start
+            read, written, stats = zip(*(engine.recent() for engine in self.engines), strict=True)
+            running = sum(load.running for load in stats)
+            if any(read) or any(written) or running:
                 logger.info(
                     "%.0f prompt and %.1f generated tokens/s, %d running, %d waiting, cache %.0f%% in use.",
-                    self._read / seconds,
-                    self._written / seconds,
-                    stats.running,
-                    stats.waiting,
-                    100 * stats.cache_usage,
+                    sum(read) / seconds,
+                    sum(written) / seconds,
+                    running,
+                    sum(load.waiting for load in stats),
+                    100 * sum(load.cache_usage for load in stats) / len(stats),
                 )
-            self._read = self._written = 0

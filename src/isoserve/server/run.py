@@ -1,4 +1,4 @@
-"""Brings the server up around an engine process that is already loading."""
+"""Brings the server up around its engines."""
 
 import asyncio
 import gc
@@ -20,27 +20,33 @@ from isoserve.server.job import ApiError
 from isoserve.server.listener import cannot_listen
 from isoserve.server.metrics import Metrics
 from isoserve.server.service import Service, served_names
+from isoserve.server.supervisor import Engines, LocalEngines
 from isoserve.text.model_text import ModelText
 from isoserve.text.processor import Processor
 
 logger = logging.getLogger("isoserve")
 
 
-def run(config: Config, listener: socket.socket, process: EngineProcess) -> None:
+def run(config: Config, listener: socket.socket, loading: list[EngineProcess]) -> None:
+    """`loading` has each replica's first engine, unless they are to run in a cluster."""
+    _check_tls(config.server)
+    engines: Engines = LocalEngines(config, loading)
+    if config.distributed_executor_backend == "ray":
+        from isoserve.server.remote import RemoteEngines
+
+        engines = RemoteEngines(config)
     # uvicorn drains, then raises the signal again. Leave through the clean-up, not around it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    _check_tls(config.server)
-    uvloop.run(_serve(config, listener, process, ModelText(config)))
+    uvloop.run(_serve(config, listener, engines, ModelText(config)))
 
 
-async def _serve(config: Config, listener: socket.socket, process: EngineProcess, text: ModelText) -> None:
+async def _serve(config: Config, listener: socket.socket, engines: Engines, text: ModelText) -> None:
     server = config.server
     metrics = Metrics(config, served_names(config)[0])
     client = EngineClient(config, metrics)
-    info = await client.start(process)
     stats = None if server.disable_log_stats else asyncio.create_task(metrics.log_forever())
     try:
-        metrics.describe_cache(info)
+        info = await client.start(engines)
         for module in server.lora_modules:
             try:
                 await client.adapters.load(module)
@@ -69,6 +75,8 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
             *(config.model, info.dtype, info.weight_bytes >> 20, info.cache_bytes >> 20),
             *(info.max_model_len, info.threads, info.instruction_set),
         )
+        if config.data_parallel_size > 1:
+            logger.info("That is the first of %d replicas.", config.data_parallel_size)
         if text.defaults:
             logger.info("Sampling defaults from the generation config: %s.", text.defaults)
         if server.allow_runtime_lora_updating:
