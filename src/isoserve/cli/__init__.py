@@ -10,6 +10,9 @@ from isoserve.errors import SetupError
 
 _COMMANDS = {
     "serve": "serve a model over an OpenAI-compatible API",
+    "run-batch": "answer a file of requests",
+    "chat": "talk to a running server",
+    "complete": "have a running server continue text",
     "inspect": "say whether a model is supported, and how much memory it needs",
     "bench": "time an OpenAI-compatible server",
 }

@@ -1,7 +1,6 @@
 """`isoserve bench`: times four fixed workloads against any OpenAI-style server."""
 
 import argparse
-import http.client
 import itertools
 import json
 import os
@@ -10,10 +9,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
+from isoserve.cli.endpoint import Endpoint
 from isoserve.cli.syntax import Parser
 from isoserve.errors import SetupError
 
@@ -34,19 +32,8 @@ class Target:
         if vocab // 2 <= _FIRST_ID:
             raise SetupError(f"--vocab must be the model's vocabulary size, and above {2 * _FIRST_ID + 1}.")
         self._vocab = vocab
-        try:
-            self._url = urlsplit(url if "://" in url else f"http://{url}")
-            if self._url.scheme not in ("http", "https") or not self._url.hostname or self._url.port == 0:
-                raise ValueError(url)
-        except ValueError:
-            raise SetupError(f"{url!r} is not a server's URL; give one like http://127.0.0.1:8000.") from None
-        self._base = self._url.path.rstrip("/").removesuffix("/v1") + "/v1"
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise SetupError("The API key has a character that a header can't carry; check it.")
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        self.model = model or self._first_model()
+        self._endpoint = Endpoint(url, api_key, "check the URL, --model and --vocab")
+        self.model = model or self._endpoint.first_model("--model")
 
     def tokens(self, count: int) -> list[int]:
         """Fresh random ids, so that no run meets an earlier run's cache."""
@@ -62,7 +49,10 @@ class Target:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        pieces, end = self._exchange("POST", "/completions", json.dumps(body).encode())
+        data, start = json.dumps(body).encode(), time.perf_counter()
+        with self._endpoint.open("/completions", data) as reply:
+            pieces = [(time.perf_counter() - start, piece) for piece in iter(reply.read1, b"")]
+        end = time.perf_counter() - start
         # Only the last event is parsed, so the client leaves the processor to the server.
         chunks, last, rest = [], b"{}", b""
         for at, piece in pieces:
@@ -83,33 +73,6 @@ class Target:
                 f"{last.strip()[-300:]!r}; the server must honour ignore_eos and report usage."
             )
         return Timing(chunks[:count], end)
-
-    def _first_model(self) -> str:
-        pieces, _ = self._exchange("GET", "/models", None)
-        try:
-            return str(json.loads(b"".join(piece for _, piece in pieces))["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
-            raise SetupError(f"{self._base}/models lists no model; name one with --model.") from None
-
-    def _exchange(
-        self, method: str, path: str, body: bytes | None
-    ) -> tuple[list[tuple[float, bytes]], float]:
-        """The reply's bytes, each piece with its time of arrival, and the time of the end."""
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        place = self._url.netloc.rpartition("@")[2]
-        start = time.perf_counter()
-        try:
-            with closing(kind(place, timeout=900)) as connection:
-                connection.request(method, self._base + path, body, self._headers)
-                reply = connection.getresponse()
-                if reply.status != 200:
-                    advice = "set --api-key" if reply.status == 401 else "check the URL, --model and --vocab"
-                    said = reply.read(300).decode(errors="replace")
-                    raise SetupError(f"{self._base}{path} answered {reply.status} {said!r}; {advice}.")
-                pieces = [(time.perf_counter() - start, piece) for piece in iter(reply.read1, b"")]
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
-            raise SetupError(f"Can't talk to {place} ({error}); check the URL and the server.") from error
-        return pieces, time.perf_counter() - start
 
 
 Measured = tuple[float, list[Timing]]

@@ -1,0 +1,58 @@
+"""The client's side of an OpenAI-style server, for the commands that talk to one."""
+
+import http.client
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+from isoserve.errors import SetupError
+
+
+class Endpoint:
+    def __init__(self, url: str, api_key: str | None, advice: str) -> None:
+        """`advice` says what to check when the server refuses a request."""
+        try:
+            self._url = urlsplit(url if "://" in url else f"http://{url}")
+            if self._url.scheme not in ("http", "https") or not self._url.hostname or self._url.port == 0:
+                raise ValueError(url)
+        except ValueError:
+            raise SetupError(f"{url!r} is not a server's URL; give one like http://127.0.0.1:8000.") from None
+        self._base = self._url.path.rstrip("/").removesuffix("/v1") + "/v1"
+        self._advice = advice
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise SetupError("The API key has a character that a header can't carry; check it.")
+            self._headers["Authorization"] = f"Bearer {api_key}"
+
+    def first_model(self, flag: str) -> str:
+        with self.open("/models") as reply:
+            listing = reply.read()
+        try:
+            return str(json.loads(listing)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise SetupError(f"{self._base}/models lists no model; name one with {flag}.") from None
+
+    @contextmanager
+    def open(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
+        """The reply, if it is a 200. Leaving closes the connection, which aborts the request."""
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        place = self._url.netloc.rpartition("@")[2]
+        try:
+            with closing(kind(place, timeout=900)) as connection:
+                connection.request("GET" if body is None else "POST", self._base + path, body, self._headers)
+                with connection.getresponse() as reply:
+                    if reply.status != 200:
+                        raise self._refusal(path, reply)
+                    yield reply
+        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            raise SetupError(f"Can't talk to {place} ({error}); check the URL and the server.") from error
+
+    def _refusal(self, path: str, reply: http.client.HTTPResponse) -> SetupError:
+        start, said = f"{self._base}{path} answered {reply.status}", reply.read(4096).decode(errors="replace")
+        try:
+            said = str(json.loads(said)["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            said = said[:300]
+        return SetupError(f"{start} {said!r}; {'set --api-key' if reply.status == 401 else self._advice}.")
