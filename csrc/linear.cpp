@@ -54,10 +54,10 @@ constexpr Kernels kernels_for() {
   }
 }
 
-constexpr Kernels kKernels[] = {kernels_for<Format::kFloat32>(),  kernels_for<Format::kFloat16>(),
-                                kernels_for<Format::kBfloat16>(), kernels_for<Format::kCompressed>(),
-                                kernels_for<Format::kInt8>(),     kernels_for<Format::kInt4>(),
-                                kernels_for<Format::kFloat8>(),   kernels_for<Format::kTable>()};
+constexpr Kernels kKernels[] = {
+    kernels_for<Format::kFloat32>(),    kernels_for<Format::kFloat16>(), kernels_for<Format::kBfloat16>(),
+    kernels_for<Format::kCompressed>(), kernels_for<Format::kInt8>(),    kernels_for<Format::kInt4>(),
+    kernels_for<Format::kFloat8>(),     kernels_for<Format::kTable>(),   kernels_for<Format::kIntTable>()};
 
 // How one product is cut up. A column is a run of panels that go through each pass together, and a task is a
 // band of rows by a run of columns.
@@ -124,7 +124,7 @@ void quantize_group(const float* x, Format format, InputGroup& out) {
     sum += levels;
   }
   out.scale = size * (1.0f / 127);
-  if (format == Format::kInt8) out.correction = -kInt8Offset * total(sum);
+  if (format != Format::kInt4) out.correction = -kInt8Offset * total(sum);
   else out.negated_sum = float(-total(sum));
 }
 
@@ -262,9 +262,8 @@ void copy_lane(const Matrix& matrix, int panel, int side, int lane, float* to) {
       auto [scales, zeros] = read_group_scales<format>(cursor.entry, matrix.scale_bytes());
       const char* at = cursor.at + 4 * lane;
       for (int k = 0; k < kGroup; ++k) {
-        float level = format == Format::kInt8
-                        ? int8_t(at[(k / 4 * 2 + side) * kVectorBytes + k % 4] - kInt8Offset)
-                        : (at[k / 4 * kVectorBytes + k % 4] >> 4 * side & 15) - zeros[side][lane];
+        int code = has_nibbles(format) ? at[k / 4 * kVectorBytes + k % 4] >> 4 * side & 15 : at[(k / 4 * 2 + side) * kVectorBytes + k % 4];
+        float level = format == Format::kInt4 ? code - zeros[side][lane] : int8_t((has_table(format) ? matrix.int_table[code] : code) - kInt8Offset);
         *to++ = level * scales[side][lane];
       }
     }
@@ -352,7 +351,7 @@ void multiply(Device& device, std::span<const Product> products, const Matrix& n
 void copy_output(const Matrix& matrix, int output, float* to) {
   constexpr decltype(&copy_lane<Format::kInt8>) kCopiers[] = {
       copy_lane<Format::kFloat32>,    copy_lane<Format::kFloat16>, copy_lane<Format::kBfloat16>,
-      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>, copy_lane<Format::kFloat8>, copy_lane<Format::kTable>};
+      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>, copy_lane<Format::kFloat8>, copy_lane<Format::kTable>, copy_lane<Format::kIntTable>};
   kCopiers[int(matrix.format)](matrix, output / kPanel, output / kLanes % 2, output % kLanes, to);
 }
 

@@ -101,7 +101,7 @@ void pack_codes(const PanelRows& panel, const Coding& coding, char* out, U* word
   for (int group = 0; group < ceil_div(panel.inputs, kGroup); ++group) {
     for (int lane = 0; group % coding.span == 0 && lane < kPanel; ++lane, out += 4) {
       const Source& row = panel.rows[lane];
-      float scale = row.data ? row.scales[group / coding.span] * (format == Format::kFloat8 ? kFloat8Gain : 1) : 0;
+      float scale = row.data ? row.scales[group / coding.span] * coding.gain : 0;
       store(out, (std::bit_cast<uint32_t>(scale) & ~coding.zero_bits) | (row.zeros ? row.zeros[group / coding.span] & kZeroBits : 0));
     }
     for (char* end = out + group_bytes(format); out != end; out += 2 * kVectorBytes, words += 2) {
@@ -113,8 +113,12 @@ void pack_codes(const PanelRows& panel, const Coding& coding, char* out, U* word
         store(out, left ^ kInt8Offset * 0x01010101u), store(out + kVectorBytes, right ^ kInt8Offset * 0x01010101u);
       } else {
         not_numbers |= ((left & 0x7f7f7f7f) + 0x01010101) | ((right & 0x7f7f7f7f) + 0x01010101);
-        UNROLL for (int k = 0; k < 4; ++k)
-          store_bytes(out + k * kPanel, I(left >> 8 * k)), store_bytes(out + k * kPanel + kLanes, I(right >> 8 * k));
+        // Each 16 bits hold two inputs of one lane: the first vector's lanes, and then the second's.
+        UNROLL for (int pair = 0; pair < 2; ++pair) {
+          using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+          store(out + pair * kVectorBytes, __builtin_convertvector(left >> 16 * pair, Halves));
+          store(out + pair * kVectorBytes + kVectorBytes / 2, __builtin_convertvector(right >> 16 * pair, Halves));
+        }
       }
     }
   }

@@ -8,10 +8,11 @@
 //                      that has no code stays as it is. The panel starts with a CompressedHeader.
 //   int8, int4         for each group, a vector of pairs of bfloat16 scales, then for each four inputs two
 //                      vectors of bytes, or one of nibbles with the first vector's in the low half.
-//   float8             for each input, a byte for each lane.
+//   float8             for each pair of inputs, two bytes for each lane.
 //   table              nibbles as in int4, which index the matrix's table.
+//   int table          the same, with the table rounded to int8 for the integer tiles.
 //
-// The last two, and integers that came quantized, have a span of one or more groups to a scale. Each span
+// The last three, and integers that came quantized, have a span of one or more groups to a scale. Each span
 // starts with two vectors of float32 scales, which may hold a zero point in their low bits.
 #pragma once
 
@@ -22,13 +23,16 @@
 
 namespace isoserve {
 
-enum class Format { kFloat32, kFloat16, kBfloat16, kCompressed, kInt8, kInt4, kFloat8, kTable };
+enum class Format { kFloat32, kFloat16, kBfloat16, kCompressed, kInt8, kInt4, kFloat8, kTable, kIntTable };
 enum class Gate { kNone, kSilu, kGelu };
 
 constexpr bool is_bfloat16(Format format) { return format == Format::kBfloat16 || format == Format::kCompressed; }
-constexpr bool is_integer(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
+constexpr bool is_integer(Format format) {
+  return format == Format::kInt8 || format == Format::kInt4 || format == Format::kIntTable;
+}
+constexpr bool has_table(Format format) { return format == Format::kTable || format == Format::kIntTable; }
 constexpr bool is_scaled_float(Format format) { return format == Format::kFloat8 || format == Format::kTable; }
-constexpr bool has_nibbles(Format format) { return format == Format::kInt4 || format == Format::kTable; }
+constexpr bool has_nibbles(Format format) { return format == Format::kInt4 || has_table(format); }
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kBlock = 4;
@@ -38,7 +42,7 @@ constexpr uint32_t kZeroBits = 31;
 
 // The bytes in one panel for kGroup inputs, with every block compressed and without scales.
 constexpr int group_bytes(Format format) {
-  constexpr int kVectors[] = {64, 32, 32, 24, 16, 8, 16, 8};
+  constexpr int kVectors[] = {64, 32, 32, 24, 16, 8, 16, 8, 8};
   return kVectors[int(format)] * kVectorBytes;
 }
 
@@ -66,6 +70,9 @@ struct Coding {
   int span;
   uint32_t zero_bits;
   Table table;
+  // What scales are multiplied by as they are packed, to make up for the size of the levels.
+  float gain;
+  uint8_t int_table[16];
 
   int scale_bytes() const { return span ? 2 * kVectorBytes : is_integer(format) ? kVectorBytes : 0; }
   int span_bytes() const { return std::max(span, 1) * group_bytes(format); }

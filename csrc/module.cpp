@@ -29,17 +29,24 @@ using Part =
     std::tuple<Array<uint8_t, 2>, Dtype, bool, std::optional<Array<float, 2>>, std::optional<Array<uint8_t, 2>>>;
 
 void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<Part>& parts, int inputs, Format format,
-                 int span, const Floats& table, const std::optional<Array<int, 1>>& order, Gate gate,
+                 int span, const Floats& table, int steps, const std::optional<Array<int, 1>>& order, Gate gate,
                  const Floats& bias) {
   require(!parts.empty() && inputs > 0 && span >= 0, "the matrix is empty");
   bool coded = std::get<3>(parts[0]).has_value(), zeroed = std::get<4>(parts[0]).has_value();
-  require(is_scaled_float(format) ? span > 0 : (span > 0) == coded && (!coded || is_integer(format)),
-          "the format doesn't fit the span");
-  require((format == Format::kTable) == (table && table->size() == 16) &&
+  require(
+      format == Format::kFloat8 || has_table(format) ? span > 0 : (span > 0) == coded && (!coded || is_integer(format)),
+      "the format doesn't fit the span");
+  require(has_table(format) == (table && table->size() == 16) && steps > 0 &&
               (format == Format::kTable || zeroed == (coded && format == Format::kInt4)),
           "the format doesn't fit the table or the zeros");
-  Coding coding = {format, span, zeroed ? kZeroBits : 0,
-                   format == Format::kTable ? load<Table>(table->data()) : Table{}};
+  Coding coding = {format,
+                   span,
+                   zeroed ? kZeroBits : 0,
+                   has_table(format) ? load<Table>(table->data()) : Table{},
+                   format == Format::kFloat8 ? kFloat8Gain : 1.0f / steps,
+                   {}};
+  for (int i = 0; format == Format::kIntTable && i < 16; ++i)
+    coding.int_table[i] = uint8_t(std::lrint(table->data()[i] * steps) + kInt8Offset);
   std::vector<Source> sources;
   size_t rows = 0, spans = coding.spans(ceil_div(inputs, kGroup));
   for (auto& [bytes, dtype, mapped, scales, zeros] : parts) {
@@ -130,6 +137,8 @@ void bind_slot(Slots& slots, size_t slot, nb::handle sampling, int prompt_length
   for (nb::handle id : sampling.attr("ignored_eos_token_ids")) s.stop_tokens.push_back(nb::cast<int>(id));
   for (auto [id, bias] : nb::cast<nb::dict>(sampling.attr("logit_bias")))
     s.logit_bias.emplace_back(nb::cast<int>(id), float(nb::cast<double>(bias)));
+  read(s.history, "history"), read(s.history_weights, "history_weights"), read(s.history_curve, "history_curve");
+  require(s.history_weights.size() == s.history.size(), "the history and its weights differ in length");
   slots.samplers.at(slot) = std::move(s);
 }
 
@@ -175,7 +184,8 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4)
       .value("float8", Format::kFloat8)
-      .value("table", Format::kTable);
+      .value("table", Format::kTable)
+      .value("int_table", Format::kIntTable);
 
   nb::class_<Device>(m, "Device").def(nb::init<int>());
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
@@ -186,7 +196,7 @@ NB_MODULE(ISOSERVE_MODULE, m) {
 
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", make_matrix, "device"_a, "arena"_a, "parts"_a, "inputs"_a, "format"_a, "span"_a,
-           "table"_a.none(), "order"_a.none(), "gate"_a, "bias"_a.none(), nb::keep_alive<1, 3>())
+           "table"_a.none(), "steps"_a, "order"_a.none(), "gate"_a, "bias"_a.none(), nb::keep_alive<1, 3>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs)
       .def_prop_ro("bytes", &Matrix::bytes);

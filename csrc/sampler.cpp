@@ -95,7 +95,7 @@ float finite(float value) { return std::clamp(value, -kLargest, kLargest); }
 float factor(double value) { return float(std::clamp(value, 1e-30, 1e30)); }
 
 bool has_edits(const Sampler& s, int length) {
-  return !s.grammar_masks.empty() || s.allowed_tokens || !s.bad_words.empty() || length - s.prompt_length < s.min_tokens || !s.logit_bias.empty() ||
+  return !s.grammar_masks.empty() || !s.history.empty() || s.allowed_tokens || !s.bad_words.empty() || length - s.prompt_length < s.min_tokens || !s.logit_bias.empty() ||
          s.repetition_penalty != 1 || s.frequency_penalty != 0 || s.presence_penalty != 0;
 }
 
@@ -116,6 +116,21 @@ void penalise(const Sampler& s, float* logits, const int32_t* tokens, int length
       if (int count = std::exchange(counts[tokens[i]], 0))
         logits[tokens[i]] = finite(logits[tokens[i]] - float(s.frequency_penalty) * count - float(s.presence_penalty));
   }
+}
+
+// `losses` needn't be clear.
+void penalise_history(const Sampler& s, float* logits, const int32_t* tokens, int length, float* losses) {
+  int size = int(s.history.size()), longest = std::min(int(s.history_curve.size()), length - s.prompt_length + 1);
+  auto said = [&](int back) { return length - back < s.prompt_length ? -1 : tokens[length - back]; };
+  for (int id : s.history)
+    if (id >= 0) losses[id] = 0;
+  for (int i = 0; i < size; ++i) {
+    int run = 0, id = s.history[i];
+    while (run < std::min(i, longest) && s.history[i - run - 1] == said(run + 1)) ++run;
+    if (run && id >= 0) losses[id] = std::max(losses[id], s.history_weights[i] * s.history_curve[run - 1]);
+  }
+  for (int id : s.history)
+    if (id >= 0) logits[id] = finite(logits[id] - std::exchange(losses[id], 0));
 }
 
 void mask(const Sampler& s, Scores logits, const int32_t* tokens, int length, float* spare) {
@@ -285,6 +300,7 @@ Choice Sampler::choose(float* data, int vocabulary, const Row& row, Scratch& scr
   if (has_edits(*this, length)) {
     if (logprobs && !processed) logits.data = static_cast<float*>(memcpy(spare + 2 * raw.padded, data, 4 * raw.padded));
     penalise(*this, logits.data, row.tokens, length, integers);
+    penalise_history(*this, logits.data, row.tokens, length, spare);
     mask(*this, logits, row.tokens, length, spare);
     peak = logits.peak();
     if (*peak == -kInfinity) return {-2, {}, {}, {}};

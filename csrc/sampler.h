@@ -31,6 +31,11 @@ struct Sampler {
   // Whether to report values after masks, penalties and cuts, and whether logits in place of logprobs.
   bool processed, report_logits;
 
+  // Earlier replies, each after a -1. A token that would go on with a run of n of them loses
+  // weight * curve[n - 1], at most. The -1 counts in a run that starts with the reply.
+  std::vector<int> history;
+  std::vector<float> history_weights, history_curve;
+
   // What a grammar allows after each position from `grammar_position` on: a bit for each token.
   std::vector<std::vector<uint32_t>> grammar_masks;
   int grammar_position;

@@ -214,33 +214,33 @@ INLINE F load_halves(const char* from) {
 
 constexpr float kFloat8Gain = 256, kLargestFloat8 = 448;
 
-// Two vectors' worth.
-INLINE void load_float8s(const char* from, F& first, F& second) {
+INLINE F load_float8s(const char* from) {
 #if defined(ISOSERVE_AVX512)
-  Native halves = Native(Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from))) << 7 & 0xbfff);
-  first = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
-  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+  __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
+  return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves));
 #elif defined(ISOSERVE_AVX2)
-  Native halves = Native(Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xbfff);
-  first = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-  second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))), 7);
+  return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), halves));
 #else
-  using Codes = int8_t __attribute__((vector_size(2 * kLanes)));
-  Shorts halves = __builtin_convertvector(load<Codes>(from), Shorts) << 7 & 0xbfff;
-  first = load_halves(reinterpret_cast<char*>(&halves));
-  second = load_halves(reinterpret_cast<char*>(&halves) + 2 * kLanes);
+  using Codes = int8_t __attribute__((vector_size(kLanes)));
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  Halves halves = __builtin_convertvector(load<Codes>(from), Halves) << 7 & 0xbfff;
+  return load_halves(reinterpret_cast<char*>(&halves));
 #endif
 }
 
-INLINE F load_float8s(const char* from) {
-#if defined(ISOSERVE_AVX512)
-  return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7)));
+// The low bytes of each 16 bits as float16, and then the high bytes.
+INLINE void float8_pairs_to_halves(Shorts pairs, Shorts* halves) {
+  using Signed = int16_t __attribute__((vector_size(kVectorBytes)));
+#if defined(ISOSERVE_X86)
+  halves[0] = Shorts(ISOSERVE_X86(maddubs_epi16)(ISOSERVE_X86(set1_epi16)(128), Native(pairs))) & 0xbfff;
 #else
-  char codes[2 * kLanes] = {};
-  memcpy(codes, from, kLanes);
-  F first, second;
-  load_float8s(codes, first, second);
-  return first;
+  halves[0] = Shorts(Signed(pairs << 8) >> 1) & 0xbfff;
+#endif
+  halves[1] = Shorts(Signed(pairs) >> 1) & 0xbf80;
+#if defined(ISOSERVE_X86)
+  // Widening from memory leaves the shuffle port alone.
+  asm("" : "+m"(halves[0]), "+m"(halves[1]));
 #endif
 }
 

@@ -111,14 +111,16 @@ struct Reader {
       }
     } else if constexpr (is_scaled_float(format)) {
       if (__builtin_expect(cursor.at == cursor.mark, false)) cursor.enter_span(2 * kVectorBytes, coding->span * group_bytes(format)), read_scales();
-      U nibbles = format == Format::kTable ? next<U>() : U{};
-      UNROLL for (int step = 0; step < kBlock; ++step) {
-        if constexpr (format == Format::kTable) {
+      if constexpr (format == Format::kTable) {
+        U nibbles = next<U>();
+        UNROLL for (int step = 0; step < kBlock; ++step)
           use(step, fma(levels[nibbles >> 8 * step], scales[0], offsets[0]), fma(levels[nibbles >> (8 * step + 4)], scales[1], offsets[1]));
-        } else {
-          F left, right;
-          load_float8s(std::exchange(cursor.at, cursor.at + kPanel), left, right);
-          use(step, left * scales[0], right * scales[1]);
+      } else {
+        Shorts halves[kBlock];
+        UNROLL for (int step = 0; step < kBlock; step += 2) float8_pairs_to_halves(next<Shorts>(), halves + step);
+        UNROLL for (int step = 0; step < kBlock; ++step) {
+          auto* at = reinterpret_cast<const char*>(halves + step);
+          use(step, load_halves(at) * scales[0], load_halves(at + kVectorBytes / 2) * scales[1]);
         }
       }
     } else {
@@ -200,10 +202,11 @@ INLINE GroupScales read_group_scales(const char* from, int scale_bytes) {
 // Sums each group exactly, then chains the scaled groups in rising order.
 template <Format format, int Rows>
 void integer_tile(Cursor* cursors, const Pass& pass) {
-  constexpr bool kBytes = format == Format::kInt8;
+  constexpr bool kBytes = format != Format::kInt4;
   constexpr int kQuads = kGroup / 4, kLines = kIntegerLines<format>;
   Cursor cursor = *cursors;
   int scale_bytes = pass.coding->scale_bytes(), span_bytes = pass.coding->span_bytes();
+  Bytes table = load_table(pass.coding->int_table);
   F* __restrict sums = pass.sums;
   if (pass.fresh) UNROLL for (int i = 0; i < 2 * Rows; ++i) sums[i] = F{};
   auto* x = reinterpret_cast<const InputGroup*>(pass.inputs);
@@ -216,8 +219,9 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
       cursor.prefetch_some<kLines / kQuads>();
       U weights[2];
       UNROLL for (int side = 0; side < 2; ++side) {
-        if constexpr (kBytes) weights[side] = load<U>(cursor.at + (2 * quad + side) * kVectorBytes);
+        if constexpr (format == Format::kInt8) weights[side] = load<U>(cursor.at + (2 * quad + side) * kVectorBytes);
         else weights[side] = load<U>(cursor.at + quad * kVectorBytes) >> 4 * side & 0x0f0f0f0f;
+        if constexpr (format == Format::kIntTable) weights[side] = U(lookup(table, Bytes(weights[side])));
         pin(weights[side]);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {

@@ -112,11 +112,20 @@ def quantize_fp8(weights):
 
 
 def quantize_nf4(weights, table):
-    """Likewise. Each 64 inputs of a row have a scale."""
+    """Each weight's code and scale. Each 64 inputs of a row share one."""
     spans = padded(weights, 64).reshape(len(weights), -1, 64)
     scales = abs(spans).max(-1, keepdims=True)
-    levels = table[np.searchsorted((table[:-1] + table[1:]) / 2, spans * inverse(scales))]
-    return (levels * scales).reshape(len(weights), -1)[:, : weights.shape[1]]
+    codes = np.searchsorted((table[:-1] + table[1:]) / 2, spans * inverse(scales))
+    return (x.reshape(len(weights), -1)[:, : weights.shape[1]] for x in (codes, scales.repeat(64, -1)))
+
+
+def table_chain(x, codes, scales, table, dtype):
+    """In 16 bits the levels are rounded to int8, by the multiplier that moves them least."""
+    if dtype == "float32":
+        return chain(x, table[codes] * scales, dtype)
+    steps = min(range(96, 128), key=lambda n: abs(np.rint(np.float64(table) * n) / n - table).max())
+    levels = np.rint(table * f32(steps))[codes]
+    return integer_chain(x, groups(levels), groups(scales * (1 / f32(steps)))[..., :1])
 
 
 def integer_chain(x, levels, scales):

@@ -21,7 +21,7 @@ def stored_product(x, matrix, dtype):
         return ops.integer_chain(x, ops.groups(matrix.codes.view(np.int8)), ops.groups(scales)[..., :1])
     nibbles = unpack_nibbles(matrix.codes)[:, : matrix.inputs]
     if matrix.code == "table":
-        return chain(x, matrix.table[nibbles] * scales, "float32")
+        return ops.table_chain(x, nibbles, scales, matrix.table, dtype)
     # A zero point takes the place of its scale's five lowest bits.
     zeros, scales = f32(matrix.zeros[:, spans]), (scales.view(np.int32) & -32).view(f32)
     if dtype == "float32":
@@ -50,7 +50,7 @@ class Reference:
         if format == "fp8":
             return chain(x, ops.quantize_fp8(weights), "float32")
         if format == "bitsandbytes":
-            return chain(x, ops.quantize_nf4(weights, NF4), "float32")
+            return ops.table_chain(x, *ops.quantize_nf4(weights, NF4), NF4, self.dtype)
         return chain(x, weights, format)
 
     def low_rank(self, x, a, b):

@@ -32,6 +32,12 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # How many of the best tokens to report beside the chosen one: 0 to the vocabulary's size.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    # The tokens of earlier replies, each reply after a -1, and a weight for each. A token that would go on
+    # with a run of n of them loses the largest such `weight * history_curve[n - 1]`. Longer runs count as
+    # the curve's last, and the -1 counts in a run that starts with the reply.
+    history: tuple[int, ...] = ()
+    history_weights: tuple[float, ...] = ()
+    history_curve: tuple[float, ...] = ()
     # An llguidance grammar that the reply must follow. The engine must have been given a `Vocabulary`.
     grammar: str | None = None
     # The grammar starts once the reply has had one of these runs of tokens, or at once if there are none.

@@ -112,7 +112,9 @@ STORED = [
 ]
 
 
-@pytest.mark.parametrize(("name", "dtype"), [*((name, "bfloat16") for name in STORED), ("awq", "float32")])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "bfloat16") for name in STORED), ("awq", "float32"), ("nf4", "float32")]
+)
 def test_stored_formats_equal_the_reference(tmp_path, name, dtype):
     config, model = plain_config(name), model_folder(name)
     weights = toy_weights(config) | {

@@ -24,7 +24,7 @@ def test_stored_formats(name, tmp_path):
     expected = scores(write_toy(tmp_path, config, weights), dtype="float32")
     wide, narrow = (np.abs(scores(model_folder(name), dtype=each) - expected) for each in ("float32", "auto"))
     # Integer kernels round their inputs to 8 bits. The rest round only the cache, to the dtype.
-    integers = any(matrix.code.startswith("int") for matrix in matrices.values())
+    integers = any(matrix.code != "float8" for matrix in matrices.values())
     assert narrow.mean() < (0.05 if integers else 0.015)
     if name == "ct-w8a8":
         assert wide.mean() < 0.05

@@ -229,10 +229,12 @@ class Backend(Protocol):
         gated: bool,
         activation: Activation = "silu",
         split: Split = "columns",
+        exact: bool = False,
     ) -> Linear:
         """Stacks `[outputs, inputs]` matrices into one. A gated one is given as gate, then up.
 
-        Quantized parts keep their codes, and `format` is then the model's dtype.
+        Quantized parts keep their codes, and `format` is then the model's dtype. With `exact`, 4-bit
+        formats that could use integer kernels don't, since those round the inputs.
         """
 
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:

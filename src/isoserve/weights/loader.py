@@ -178,7 +178,13 @@ class Loader:
     ) -> Linear:
         try:
             linear = self.backend.linear(
-                parts, format, bias=bias, gated=bool(gate), activation=gate or "silu", split=split
+                parts,
+                format,
+                bias=bias,
+                gated=bool(gate),
+                activation=gate or "silu",
+                split=split,
+                exact=self.dtype == "float32",
             )
         except ValueError as error:
             raise SetupError(f"Can't load {name!r}, as {error}; download the model again.") from error

@@ -107,8 +107,11 @@ class CpuBackend:
         gated: bool,
         activation: Activation = "silu",
         split: Split = "columns",
+        exact: bool = False,
     ) -> Linear:
-        return self._packer.share(parts, format, bias, activation if gated else "none", self.shard, split)
+        return self._packer.share(
+            parts, format, bias, activation if gated else "none", self.shard, split, exact
+        )
 
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
         # Its own arena goes when the adapter does. Stacked factors are part zeros, which don't compress.
@@ -129,7 +132,7 @@ class CpuBackend:
             self._exchange.abort()
 
     def rows_per_read(self, format: Format) -> float:
-        return {"float32": 20.0, "int8": 6.0, "fp8": 5.0, "int4": 4.0, "nf4": 2.0}.get(format, 10.0)
+        return {"float32": 20.0, "int8": 6.0, "fp8": 5.0, "int4": 4.0, "nf4": 3.0}.get(format, 10.0)
 
     def _cache_shape(self, shape: CacheShape) -> Any:
         dtype = self._native.Dtype[shape.dtype]

@@ -35,6 +35,15 @@ def _span(part: Quantized) -> int:
     return 0 if part.span % _GROUP else part.span // _GROUP
 
 
+@functools.cache
+def _steps(table: bytes) -> int:
+    """The multiplier that brings a table's levels nearest to int8, or 1 if they aren't all within ±1."""
+    levels = np.frombuffer(table, np.float32).astype(np.float64)
+    if not np.abs(levels).max() <= 1:
+        return 1
+    return min(range(96, 128), key=lambda steps: np.abs(np.rint(levels * steps) / steps - levels).max())
+
+
 def _kind(part: Stored) -> object:
     if isinstance(part, Array):
         return None
@@ -91,6 +100,7 @@ class Packer:
         gate: str,
         shard: Shard,
         split: Split,
+        exact: bool,
     ) -> Packed:
         first, sizes = parts[0], [part.shape[0] for part in parts]
         empty = Packed(None, first.shape[1], sizes, shard.rows(sizes, split, gate != "none"), gate != "none")
@@ -105,7 +115,9 @@ class Packer:
             own = [Array("float32", part.float32()) for part in own]
         if not own:
             return empty
-        return replace(empty, matrix=self.pack(own, format, None if bias is None else empty.own(bias), gate))
+        return replace(
+            empty, matrix=self.pack(own, format, None if bias is None else empty.own(bias), gate, exact)
+        )
 
     def pack(
         self,
@@ -113,6 +125,7 @@ class Packer:
         format: Format,
         bias: NDArray[np.float32] | None = None,
         gate: str = "none",
+        exact: bool = False,
     ) -> Any:
         first = parts[0]
         name: str = format
@@ -125,8 +138,7 @@ class Packer:
                 first.table,
                 first.order,
             )
-            # The integer kernels would round the inputs.
-            if name == "int4" and format == "float32":
+            if name == "int4" and exact:
                 name, table = "table", np.arange(16, dtype=np.float32)
         else:
             inputs = first.values.shape[1]
@@ -136,7 +148,10 @@ class Packer:
                 name, span, table = "table", NF4_SPAN // _GROUP, NF4
             elif format == "bfloat16" and self.compresses:
                 name = "compressed"
+        steps = 1
+        if table is not None and not exact and (steps := _steps(table.tobytes())) > 1:
+            name = "int_table"
         native = self.native
         sources = [_source(part, native.Dtype) for part in parts]
-        coding = native.Format[name], span, table, order
+        coding = native.Format[name], span, table, steps, order
         return native.Matrix(self.device, self.arena, sources, inputs, *coding, native.Gate[gate], bias)
