@@ -113,7 +113,9 @@ def test_mistakes_are_refused_by_name(llm, tiny_model):
         with pytest.raises(RequestError, match=name):
             call()
     assert len(llm.generate("a", use_tqdm=False)) == 1
-    with pytest.raises(SetupError, match=r"--tensor-parallel-size.*--nope"):
-        LLM(tiny_model, tensor_parallel_size=2, nope=1)
+    with pytest.raises(SetupError, match=r"--pipeline-parallel-size.*--nope"):
+        LLM(tiny_model, pipeline_parallel_size=2, nope=1)
+    with pytest.raises(SetupError, match="data_parallel_size"):
+        LLM(tiny_model, data_parallel_size=2)
     with pytest.raises(SetupError, match="port"):
         LLM(tiny_model, port=1)
