@@ -54,11 +54,15 @@ if "isoserve.engine.process" in sys.orig_argv:
 """
 
 
+def crashing(folder):
+    """An environment in which the prompt [666] kills its engine."""
+    (folder / "sitecustomize.py").write_text(CRASH)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 @pytest.mark.usefixtures("idle")
 def test_a_request_that_keeps_killing_the_engine_fails_alone(tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(CRASH)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    with Server(tiny_model, env={"PYTHONPATH": path}) as server, ThreadPoolExecutor(1) as pool:
+    with Server(tiny_model, env=crashing(tmp_path)) as server, ThreadPoolExecutor(1) as pool:
         fields = {"prompt": [100], "max_tokens": 800, **EXACT}
         cold = server.cold(**fields)
         neighbour = pool.submit(server.choice, **fields)

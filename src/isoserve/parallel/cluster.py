@@ -40,6 +40,10 @@ def _join() -> None:
         # Ray would keep trying a dead address for many minutes.
         socket.create_connection((host.strip("[]"), int(port)), 10).close()
         ray.init(address=address, include_dashboard=False, logging_level=logging.ERROR)
+    except ray.exceptions.RayError as error:
+        raise SetupError(
+            f"Can't join Ray; every node needs the same token and version of it. The cause: {error}"
+        ) from error
     except (OSError, ValueError, RuntimeError) as error:
         logger.debug("Can't join Ray.", exc_info=True)
         raise SetupError(
