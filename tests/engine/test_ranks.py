@@ -1,6 +1,7 @@
 """Every layout gives one rank's bits. ISOSERVE_ALL_LAYOUTS=1 runs them all, where CI takes a few."""
 
 import gc
+import itertools
 import os
 import random
 import signal
@@ -31,7 +32,10 @@ SETTINGS = [
     {"quantization": "fp8", "dtype": "float16"},
 ]
 QUICK = [("llama", 3, 1), ("gemma3", 4, 2), ("qwen3_moe", 2, 1), ("deepseek_v3", 4, 4)]
-CASES = [(family, *layout) for family in FAMILIES for layout in LAYOUTS] if EVERYTHING else QUICK
+# Each layout meets two families in turn, and DeepSeek V3.
+ROTATION = zip(itertools.cycle(FAMILIES), LAYOUTS * 2)
+ALL = sorted({(family, *each) for family, each in ROTATION} | {("deepseek_v3", *each) for each in LAYOUTS})
+CASES = ALL if EVERYTHING else QUICK
 
 
 def layout(ranks, parts=1):

@@ -123,9 +123,11 @@ class Experts:
         shared: Mlp | None = None,
     ) -> None:
         self.router, self.routing, self.shared = loader.router(f"{name}.gate", count, width), routing, shared
-        mlps = (
-            GatedMlp(loader, f"{name}.experts.{i}", width=width, inner=inner, bias=False, names=names)
-            for i in range(count)
+        mlps = loader.each(
+            count,
+            lambda i: GatedMlp(
+                loader, f"{name}.experts.{i}", width=width, inner=inner, bias=False, names=names
+            ),
         )
         self.experts = [(mlp.gate_up, mlp.down) for mlp in mlps]
 

@@ -29,6 +29,7 @@ from isoserve.parallel.rank import Rank, find_sources
 from isoserve.request import Sampling
 from isoserve.weights.adapters import LowRank
 
+logger = logging.getLogger("isoserve")
 _PR_SET_PDEATHSIG = 1
 # The first rank does the sampling.
 _NO_SAMPLING = Sampling(max_tokens=0)
@@ -103,8 +104,9 @@ def _main() -> None:
     # A parent that died before this is seen as the end of the stream.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     start_logging()
-    # The first rank gives the same warnings.
-    logging.getLogger("isoserve").setLevel(logging.ERROR)
+    if not logger.isEnabledFor(logging.DEBUG):
+        # The first rank gives the same warnings.
+        logger.setLevel(logging.ERROR)
     channel = Channel(socket.socket(fileno=0))
     try:
         try:
@@ -114,9 +116,10 @@ def _main() -> None:
             channel.receive()
         else:
             _serve(channel, rank)
-    except (EOFError, ConnectionError, RuntimeError) as error:
+    except (EOFError, ConnectionError, RuntimeError):
         # Another rank has gone, and the first one reports that.
-        raise SystemExit(f"A rank stops: {error}" if isinstance(error, RuntimeError) else 1) from None
+        logger.debug("A rank stops.", exc_info=True)
+        raise SystemExit(1) from None
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from isoserve.weights.formats.base import Scheme
 from isoserve.weights.targets import Targets
 
 logger = logging.getLogger("isoserve")
+T = TypeVar("T")
 
 # Under an attention module, by each of their producers' names.
 _CACHE_SCALES = [
@@ -74,6 +76,10 @@ class Loader:
             next(iter(outputs)), parts, self.format, biases, activation if gated else None, split
         )
         return self.targets.add(packed, outputs, inputs)
+
+    def each(self, count: int, load: Callable[[int], T]) -> list[T]:
+        """Parts that are all alike, such as experts."""
+        return [load(index) for index in range(count)]
 
     def router(self, name: str, experts: int, inputs: int) -> Linear:
         """In float32 whatever the format, since a rounding can change which experts run."""

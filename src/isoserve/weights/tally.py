@@ -1,6 +1,6 @@
 """A loader that reads nothing, and counts what a model asks for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from isoserve.backends.base import Activation, Dtype, Format, Linear
 from isoserve.backends.shards import ALONE, ByHeads, Shard, Split
 from isoserve.backends.stored import NF4_SPAN
 from isoserve.weights.formats.base import Layout, Scheme
-from isoserve.weights.loader import Loader, table_format
+from isoserve.weights.loader import Loader, T, table_format
 
 # bfloat16 is counted whole: how far it compresses depends on the weights and the processor.
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}
@@ -71,6 +71,12 @@ class Tally(Loader):
         if bias:
             self._count(sizes, 1, "float32", None, split, gated)
         return self._count(sizes, inputs, self.format, self._layout(next(iter(outputs))), split, gated)
+
+    def each(self, count: int, load: Callable[[int], T]) -> list[T]:
+        before, one = (self.parameters, self.bytes), load(0)
+        self.parameters += (count - 1) * (self.parameters - before[0])
+        self.bytes += (count - 1) * (self.bytes - before[1])
+        return [one]
 
     def router(self, name: str, experts: int, inputs: int) -> Linear:
         return self._count([experts], inputs, "float32", split="whole")
