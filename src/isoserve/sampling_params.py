@@ -76,6 +76,50 @@ class RepetitionDetectionParams(msgspec.Struct, frozen=True):
         check_integer("min_count", self.min_count, 2 if self.max_pattern_size else 0)
 
 
+class StructuredOutputsParams(msgspec.Struct):
+    """What a reply's text must be. Set one of the first five fields, or `structural_tag`."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    # Lark or GBNF.
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()  # type: ignore[union-attr]
+        kinds = {"json": str | dict, "regex": str, "grammar": str, "structural_tag": str | dict}
+        for name, kind in (kinds | {"whitespace_pattern": str}).items():
+            if not isinstance(getattr(self, name), kind | None):
+                raise RequestError(f"{name} can't be {brief(getattr(self, name))}.", "structured_outputs")
+        if self.choice is not None:
+            self.choice = _items("choice", self.choice)
+            if not self.choice or not all(isinstance(each, str) for each in self.choice):
+                raise RequestError("choice must list at least one string.", "structured_outputs")
+        if sum(getattr(self, name) is not None for name in (*kinds, "choice")) + bool(self.json_object) != 1:
+            raise RequestError(
+                "Set exactly one of json, regex, choice, grammar, json_object and structural_tag.",
+                "structured_outputs",
+            )
+
+
+class GuidedDecodingParams(StructuredOutputsParams):
+    """The old name. Its own fields chose among libraries, and we have one."""
+
+    backend: str | None = None
+    disable_fallback: bool = False
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> "GuidedDecodingParams | None":
+        kinds = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+        return cls(**fields) if any(fields.get(name) is not None for name in kinds) else None
+
+
 class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
     """How to choose, score and end a reply. A bad value raises `RequestError`, a `ValueError`."""
 
@@ -109,16 +153,18 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
 
+    structured_outputs: StructuredOutputsParams | None = None
+    # The old name, which moves to the field above.
+    guided_decoding: GuidedDecodingParams | None = None
+    thinking_token_budget: int | None = None
+
     # Here only to be refused by name.
-    structured_outputs: Any = None
-    guided_decoding: Any = None
     logits_processors: Any = None
-    thinking_token_budget: Any = None
 
     def __post_init__(self) -> None:
-        for name in ("structured_outputs", "guided_decoding", "logits_processors", "thinking_token_budget"):
-            if getattr(self, name) not in (None, []):
-                raise RequestError(f"{name} is not supported; leave it out.", name)
+        if self.logits_processors not in (None, []):
+            raise RequestError("logits_processors is not supported; leave it out.", "logits_processors")
+        self._check_grammar()
         self._check_draw()
         self._check_masks()
         self._check_ending()
@@ -134,6 +180,19 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
         other = copy.copy(self)
         other.__post_init__()
         return other
+
+    def _check_grammar(self) -> None:
+        for name in ("structured_outputs", "guided_decoding"):
+            if not isinstance(getattr(self, name), StructuredOutputsParams | None):
+                raise RequestError(f"{name} must be a StructuredOutputsParams.", name)
+        if self.guided_decoding and self.structured_outputs:
+            raise RequestError("Set structured_outputs or guided_decoding, not both.", "guided_decoding")
+        if given := self.structured_outputs or self.guided_decoding:
+            given.__post_init__()
+        self.structured_outputs, self.guided_decoding = given, None
+        if self.thinking_token_budget is not None:
+            budget = check_integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
 
     def _check_draw(self) -> None:
         self.n = check_integer("n", self.n, 1)

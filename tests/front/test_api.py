@@ -327,3 +327,11 @@ def test_bench_sends_the_stated_traffic(tiny):
     table = bench("--only", "solo", "--api-key", KEY).stdout
     assert "solo" in table and "batch" not in table
     assert "set --api-key" in bench("--api-key", "wrong").stderr
+
+
+def test_a_call_can_be_forced_on_a_server_with_no_parser(tiny):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"const": {"a": "é"}}}}]
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    [choice] = tiny.post("/v1/chat/completions", messages=HELLO, **fields)["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], json.loads(call["function"]["arguments"])) == ("tool_calls", {"a": "é"})

@@ -82,8 +82,7 @@ def error(response, status=400) -> dict:
         ("cache_salt", {"cache_salt": ""}),
         ("priority", {"priority": 2**63}),
         ("structured_outputs", {"structured_outputs": {"regex": "(ab"}}),
-        ("response_format", {"response_format": {"type": "json_object"}}),
-        ("guided_json", {"guided_json": {}}),
+        ("guided_json", {"guided_json": {"type": "nope"}}),
         ("suffix", {"suffix": "end"}),
         ("best_of", {"best_of": 3}),
         ("use_beam_search", {"use_beam_search": True}),
@@ -110,7 +109,6 @@ def test_bad_completions(tiny, param, fields):
         ("continue_final_message", {"continue_final_message": True, "add_generation_prompt": True}),
         ("tools", {"tools": []}),
         ("tool_choice", {"tools": TOOLS}),
-        ("tool_choice", {"tools": TOOLS, "tool_choice": "required"}),
         ("tool_choice", {"tool_choice": "auto"}),
         ("thinking_token_budget", {"thinking_token_budget": 0}),
     ],
@@ -159,6 +157,17 @@ def test_bad_bodies_fail_fast(tiny, make, status, said):
     body, start = make(), time.monotonic()
     assert said in error(tiny.http.post("/v1/completions", content=body, headers=JSON), status)["message"]
     assert time.monotonic() - start < 5
+
+
+@pytest.mark.parametrize("fields", [{"previous_response_id": "resp_1"}, {"background": True}])
+def test_kept_responses_need_the_store(tiny, fields):
+    details = error(tiny.http.post("/v1/responses", json={"input": "Hi"} | fields))
+    assert details["param"] in fields and "VLLM_ENABLE_RESPONSES_API_STORE" in details["message"]
+
+
+def test_a_regex_that_some_libraries_refuse_harms_nobody(tiny):
+    response = tiny.http.post("/v1/completions", json={"prompt": "a", "guided_regex": "x**"})
+    assert response.status_code == 400 or not response.json()["choices"][0]["text"].strip("x")
 
 
 def test_the_content_type_must_be_json(tiny):

@@ -22,10 +22,13 @@ from isoserve.server import wire
 from isoserve.server.chat import ChatCompletion
 from isoserve.server.completions import Completion
 from isoserve.server.gate import Gate
-from isoserve.server.generation import error_body
+from isoserve.server.generation import encode, error_body
 from isoserve.server.job import ApiError
 from isoserve.server.lora import load_adapter, unload_adapter
+from isoserve.server.messages import Message, count_tokens, error_of
+from isoserve.server.responses import ModelResponse
 from isoserve.server.service import Service, served_names
+from isoserve.server.store import Store
 from isoserve.server.tokenize import detokenize, json_response, tokenize
 
 # Takes a body's fields and the X-Request-Id header.
@@ -48,7 +51,9 @@ def create_app(service: Service) -> ASGIApp:
             def prepare() -> ASGIApp:
                 return handler(service, wire.parse(body), request.headers.get("x-request-id"))
 
-            if len(body) <= _SMALL_BODY and not config.trust_request_chat_template:
+            # A kept response can make a long chat of a short body.
+            small = len(body) <= _SMALL_BODY and b"previous_response_id" not in body
+            if small and not config.trust_request_chat_template:
                 return prepare()
             async with preparing:
                 return await asyncio.to_thread(prepare)
@@ -82,9 +87,16 @@ def create_app(service: Service) -> ASGIApp:
             {"success": await service.client.reset_prefix_cache(query.reset_running_requests)}
         )
 
+    store = Store()
     routes = [
         post("/v1/chat/completions", ChatCompletion),
         post("/v1/completions", Completion),
+        post("/v1/responses", partial(ModelResponse, store if config.enable_responses_api_store else None)),
+        Route("/v1/responses/{id}", store.get),
+        Route("/v1/responses/{id}", store.delete, methods=["DELETE"]),
+        Route("/v1/responses/{id}/cancel", store.cancel, methods=["POST"]),
+        post("/v1/messages", Message),
+        post("/v1/messages/count_tokens", count_tokens),
         post("/invocations", _invocation),
         post("/tokenize", tokenize),
         post("/detokenize", detokenize),
@@ -160,4 +172,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError(500, "InternalServerError", "The server failed; its log has the details.")
     headers = {"Retry-After": "1"} if error.status == 503 else None
-    return Response(error_body(error), error.status, headers, "application/json")
+    body = encode(error_of(error)) if request.scope["path"].startswith("/v1/messages") else error_body(error)
+    return Response(body, error.status, headers, "application/json")

@@ -53,8 +53,8 @@ class Completion(Generation):
         ]
         return {"choices": choices}
 
-    def delta(self, choice: Choice) -> Json:
-        return self._choice(choice.index, choice.sent)
+    def deltas(self, choice: Choice) -> list[Json]:
+        return [self._choice(choice.index, choice.sent)]
 
     def _choice(self, index: int, start: int) -> Json:
         reply = self.replies[index]

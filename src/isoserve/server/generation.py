@@ -17,9 +17,11 @@ from isoserve.errors import RequestError
 from isoserve.request import Logprobs, Sampling
 from isoserve.sampling_params import SamplingParams, check_integer
 from isoserve.server import wire
+from isoserve.server.formats import read_format
 from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, ApiError, Choice, Job
 from isoserve.server.service import Service, served_names
 from isoserve.server.wire import GenerationBody, StreamOptions
+from isoserve.text.parsing import Form
 from isoserve.text.processor import Prompt
 from isoserve.text.reply import Reply, entries
 
@@ -33,10 +35,14 @@ LOGPROB_FLOOR = -9999.0
 # What a request holds or sends back of its prompts costs memory and no compute, so it has a limit.
 MAX_PROMPT_VALUES = 4_000_000
 MAX_LISTED_TOKENS = 1_000_000
+MAX_GRAMMAR_COPIES = 32_000_000
 MAX_REQUEST_ID_LENGTH = 256
+# A stream whose tokens are held back says this often that it is alive.
+_QUIET_SECONDS = 10
 # Past this many values, a reply is built on another thread, so that streams keep flowing.
 _LARGE = 20_000
 
+_DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -89,14 +95,23 @@ class Generation(ABC):
         self.prompts: list[Prompt] = []
         self.replies: list[Reply] = []
         self.n = 1
+        # The field to blame for a grammar that doesn't compile.
+        self.grammar_param = "thinking_token_budget"
 
     @abstractmethod
     def whole(self) -> Json:
         """`choices` and the API's own fields, once every reply has ended."""
 
     @abstractmethod
-    def delta(self, choice: Choice) -> Json:
-        """A chunk's choice, for the tokens from `choice.sent` on."""
+    def deltas(self, choice: Choice) -> list[Json]:
+        """The choice of each chunk, for the tokens from `choice.sent` on. An ended reply has at least one."""
+
+    def form(self, prompt: Prompt) -> Form | None:
+        """What to parse out of the replies to a prompt."""
+        return None
+
+    def reasoning_tokens(self) -> int | None:
+        return None
 
     def opening(self, choice: Choice) -> bytes:
         """Events that come before a choice's first."""
@@ -140,7 +155,25 @@ class Generation(ABC):
                     "prompt",
                 )
             self.prompts.append(prompt)
-            self.replies += processor.replies(prompt, params, sampling, body.priority, body.cache_salt)
+            self.replies += processor.replies(
+                prompt,
+                params,
+                sampling,
+                body.priority,
+                body.cache_salt,
+                self.form(prompt),
+                self.grammar_param,
+                compiled=False,
+            )
+        if (
+            sum(len(reply.request.sampling.grammar or "") for reply in self.replies[:at_once])
+            > MAX_GRAMMAR_COPIES
+        ):
+            raise RequestError(
+                f"n times the prompts times the grammar's length may be at most {MAX_GRAMMAR_COPIES}; "
+                "split the request.",
+                "n",
+            )
         if sampling.logprobs is not None:
             # Replies that may end early are counted as they grow.
             limits = (reply.request.sampling for reply in self.replies)
@@ -156,6 +189,8 @@ class Generation(ABC):
 
     def sampling_params(self, fields: Mapping[str, Any], **fixed: Any) -> SamplingParams:
         params = wire.sampling_params(fields, self.service.processor.defaults, **fixed)
+        if given := read_format(fields):
+            params.structured_outputs, self.grammar_param = given
         if self._body.stream and params.prompt_logprobs:
             raise RequestError("prompt_logprobs can't be streamed; turn one of them off.", "prompt_logprobs")
         if params.logprob_token_ids and params.logprobs is None:
@@ -188,21 +223,27 @@ class Generation(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = self.service.client
+        await self.service.grammars.prepare(self.replies, self.grammar_param)
         job = Job(self.replies, self.n, self._interval)
         # Looked up again, since the name may have moved while a thread prepared the request.
         adapter = self.service.check_model(self._body)
         client.submit(job, adapter)
         self._fingerprint = self.service.processor.fingerprint(adapter.digest if adapter else None)
+        try:
+            await self.answer(job, scope, receive, send)
+        finally:
+            client.release(job)
+
+    async def answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_disconnect(job, receive))
         try:
             if self._interval:
                 await self._stream(job, send)
             else:
                 await job.changes()
-                await Response(await self._whole_body(), media_type="application/json")(scope, receive, send)
+                await Response(await self.whole_body(), media_type="application/json")(scope, receive, send)
         finally:
             watcher.cancel()
-            client.release(job)
 
     async def _abort_on_disconnect(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -211,57 +252,73 @@ class Generation(ABC):
 
     async def _stream(self, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        fingerprint = {"system_fingerprint": self._fingerprint}
+        data, sent_at = self.first_events(), time.monotonic()
         try:
             while True:
-                events = []
-                for choice in await job.changes():
-                    reply = choice.reply
-                    if not choice.sent:
-                        events.append(self.opening(choice))
-                    content, extra = self.delta(choice), None
-                    choice.sent = len(reply.token_ids)
-                    if reply.finish_reason:
-                        content["stop_reason"], content["seed"] = (
-                            reply.stop_reason,
-                            reply.request.sampling.seed,
-                        )
-                        extra = None if self._last_usage else fingerprint
-                    events.append(self.event(choice, content, extra))
-                data = b"".join(events)
+                if data or time.monotonic() - sent_at > _QUIET_SECONDS:
+                    await send({"type": "http.response.body", "body": data or b":\n\n", "more_body": True})
+                    sent_at = time.monotonic()
+                data = b"".join(map(self.events, await job.changes()))
                 if not job.unfinished:
                     break
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-            if self._last_usage:
-                data += (
-                    self._chunk_start + b"]," + encode({"usage": self._usage()} | fingerprint)[1:] + b"\n\n"
-                )
+            data += self.last_events()
         except ApiError as error:
-            data = b"data: " + error_body(error) + b"\n\n"
-        await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
+            data = self.error_events(error)
+        await send({"type": "http.response.body", "body": data})
 
-    async def _whole_body(self) -> bytes:
-        def build() -> bytes:
-            unused = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
-            return encode(
-                self._head
-                | self.whole()
-                | {"system_fingerprint": self._fingerprint, "usage": self._usage()}
-                | unused
-            )
+    def first_events(self) -> bytes:
+        return b""
 
+    def events(self, choice: Choice) -> bytes:
+        """Streams the tokens from `choice.sent` on."""
+        reply = choice.reply
+        opening = b"" if choice.sent else self.opening(choice)
+        contents, last = self.deltas(choice), b""
+        choice.sent = len(reply.token_ids)
+        if reply.finish_reason:
+            ended = {"stop_reason": reply.stop_reason, "seed": reply.request.sampling.seed}
+            extra = None if self._last_usage else {"system_fingerprint": self._fingerprint}
+            last = self.event(choice, contents.pop() | ended, extra)
+        return opening + b"".join([self.event(choice, content) for content in contents]) + last
+
+    def last_events(self) -> bytes:
+        if not self._last_usage:
+            return _DONE
+        rest = encode({"usage": self._usage(), "system_fingerprint": self._fingerprint})[1:]
+        return self._chunk_start + b"]," + rest + b"\n\n" + _DONE
+
+    def error_events(self, error: ApiError) -> bytes:
+        return b"data: " + error_body(error) + b"\n\n" + _DONE
+
+    async def whole_body(self) -> bytes:
         values = self._values + sum(
-            len(r.logprobs) * len(r.logprobs[0].values) for r in self.replies if r.logprobs
+            len(r.logprobs) * len(r.logprobs[0].values) if r.logprobs else len(r.token_ids)
+            for r in self.replies
         )
-        return await asyncio.to_thread(build) if values > _LARGE else build()
+        return await asyncio.to_thread(self.build) if values > _LARGE else self.build()
+
+    def build(self) -> bytes:
+        """The body of an unstreamed reply."""
+        unused = dict.fromkeys(("service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"))
+        return encode(
+            self._head
+            | self.whole()
+            | {"system_fingerprint": self._fingerprint, "usage": self._usage()}
+            | unused
+        )
+
+    def cached_tokens(self) -> int | None:
+        if not self.service.config.server.enable_prompt_tokens_details:
+            return None
+        return sum(reply.cached_tokens for reply in self.replies[:: self.n])
 
     def _usage(self) -> Json:
-        details = None
-        if self.service.config.server.enable_prompt_tokens_details:
-            cached = sum(reply.cached_tokens for reply in self.replies[:: self.n])
-            details = {"cached_tokens": cached, "created_cache_tokens": None, "multimodal_tokens": None}
-        counts = _counts(self._prompt_tokens, sum(len(reply.token_ids) for reply in self.replies))
-        return counts | {"prompt_tokens_details": details, "completion_tokens_details": None}
+        cached, reasoning = self.cached_tokens(), self.reasoning_tokens()
+        details = {"cached_tokens": cached, "created_cache_tokens": None, "multimodal_tokens": None}
+        return _counts(self._prompt_tokens, sum(len(reply.token_ids) for reply in self.replies)) | {
+            "prompt_tokens_details": None if cached is None else details,
+            "completion_tokens_details": None if reasoning is None else {"reasoning_tokens": reasoning},
+        }
 
 
 def _counts(prompt: int, completion: int) -> Json:

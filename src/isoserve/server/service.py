@@ -1,11 +1,14 @@
 """What every route shares."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from isoserve.config import Config
 from isoserve.errors import RequestError
 from isoserve.server.adapters import Adapter
 from isoserve.server.client import EngineClient
+from isoserve.server.grammars import Grammars
 from isoserve.server.job import ApiError
 from isoserve.server.metrics import Metrics
 from isoserve.server.wire import Body, Conversation
@@ -16,12 +19,26 @@ def served_names(config: Config) -> tuple[str, ...]:
     return config.server.served_model_name or (config.model,)
 
 
+def template_variables(chat: Conversation) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if chat.documents is not None:
+        variables["documents"] = chat.documents
+    if chat.reasoning_effort is not None:
+        variables["reasoning_effort"] = chat.reasoning_effort
+        variables["enable_thinking"] = chat.reasoning_effort != "none"
+    return variables | chat.chat_template_kwargs
+
+
 @dataclass(frozen=True)
 class Service:
     config: Config
     processor: Processor
     client: EngineClient
     metrics: Metrics
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.processor, self.client)
 
     def check_model(self, body: Body) -> Adapter | None:
         """The adapter that `model` names at this moment, or None for the base model."""
@@ -37,12 +54,6 @@ class Service:
             raise RequestError(
                 "chat_template needs a server started with --trust-request-chat-template.", "chat_template"
             )
-        variables: dict[str, object] = {}
-        if chat.documents is not None:
-            variables["documents"] = chat.documents
-        if chat.reasoning_effort is not None:
-            variables["reasoning_effort"] = chat.reasoning_effort
-            variables["enable_thinking"] = chat.reasoning_effort != "none"
         opens_turn = chat.add_generation_prompt
         return self.processor.template.render(
             chat.messages,
@@ -50,5 +61,5 @@ class Service:
             add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=chat.continue_final_message,
             tools=chat.tools,
-            variables=variables | chat.chat_template_kwargs,
+            variables=template_variables(chat),
         )

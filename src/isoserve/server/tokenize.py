@@ -22,18 +22,8 @@ def _limit(service: Service) -> int:
     return max(MAX_TOKENS, 2 * service.processor.info.max_model_len)
 
 
-def tokenize(service: Service, fields: Mapping[str, Any], header_id: str | None) -> Response:
-    body = wire.convert(fields, wire.TokenizeBody)
-    wire.check_fields(fields, wire.TokenizeBody, wire.Conversation)
-    service.check_model(body)
-    if (body.prompt is None) == ("messages" not in fields):
-        raise RequestError("Send either prompt or messages.", "prompt")
+def tokens_of(service: Service, source: str | list[int], add_special_tokens: bool) -> list[int]:
     tokenizer, limit = service.processor.need_tokenizer("prompt"), _limit(service)
-    if body.prompt is None:
-        chat = wire.convert(fields, wire.Conversation)
-        source, add_special_tokens = service.render(chat), chat.add_special_tokens
-    else:
-        source, add_special_tokens = body.prompt, body.add_special_tokens
     tokens = (
         tokenizer.encode_enough(source, add_special_tokens, limit, "right")
         if isinstance(source, str)
@@ -41,6 +31,22 @@ def tokenize(service: Service, fields: Mapping[str, Any], header_id: str | None)
     )
     if len(tokens) > limit:
         raise RequestError(f"At most {limit} tokens can be counted at once; split the text.", "prompt")
+    return tokens
+
+
+def tokenize(service: Service, fields: Mapping[str, Any], header_id: str | None) -> Response:
+    body = wire.convert(fields, wire.TokenizeBody)
+    wire.check_fields(fields, wire.TokenizeBody, wire.Conversation)
+    service.check_model(body)
+    if (body.prompt is None) == ("messages" not in fields):
+        raise RequestError("Send either prompt or messages.", "prompt")
+    tokenizer = service.processor.need_tokenizer("prompt")
+    if body.prompt is None:
+        chat = wire.convert(fields, wire.Conversation)
+        source, add_special_tokens = service.render(chat), chat.add_special_tokens
+    else:
+        source, add_special_tokens = body.prompt, body.add_special_tokens
+    tokens = tokens_of(service, source, add_special_tokens)
     return json_response(
         {
             "count": len(tokens),

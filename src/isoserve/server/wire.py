@@ -22,15 +22,11 @@ MAX_CONTAINERS = 500_000
 
 # Each of these would change the reply. The values after the name ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "function_call": ("none",),
     "best_of": (1,),
-    "guided_json": (),
-    "thinking_token_budget": (),
     **dict.fromkeys(
-        """structured_outputs guided_regex guided_choice guided_grammar guided_whitespace_pattern
-        structural_tag functions history_penalty use_beam_search suffix prompt_embeds logits_processors
+        """functions history_penalty use_beam_search suffix prompt_embeds logits_processors
         vllm_xargs kv_transfer_params ec_transfer_params watermarking mm_payload audio multi_modal_data
         web_search_options""".split(),  # noqa: SIM905
         (False, "", [], {}),
@@ -39,10 +35,17 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 # Known, and without effect on any reply that we give.
 _IDLE = frozenset(
     """user session_id safety_identifier metadata store service_tier prediction prompt_cache_key
-    length_penalty guided_decoding_backend parallel_tool_calls include_reasoning mm_processor_kwargs
+    length_penalty guided_decoding_backend mm_processor_kwargs
     media_io_kwargs""".split()  # noqa: SIM905
 )
-_SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"detokenize", "guided_decoding"} - _REFUSED.keys()
+# `formats.py` reads these.
+_FORMATS = frozenset(
+    """response_format structured_outputs structural_tag guided_json guided_regex guided_choice guided_grammar
+    guided_whitespace_pattern""".split()  # noqa: SIM905
+)
+_SAMPLING = frozenset(SamplingParams.__struct_fields__).difference(
+    ("detokenize", "guided_decoding"), _FORMATS, _REFUSED
+)
 _warned: set[str] = set()
 
 
@@ -97,6 +100,8 @@ class ChatBody(GenerationBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     return_prompt_text: bool = False
 
 
@@ -207,4 +212,4 @@ def check_fields(fields: Mapping[str, Any], *kinds: Any) -> None:
 
 @cache
 def _known(kinds: tuple[Any, ...]) -> frozenset[str]:
-    return _SAMPLING.union(_IDLE, _REFUSED, *(kind.__struct_fields__ for kind in kinds))
+    return _SAMPLING.union(_IDLE, _FORMATS, _REFUSED, *(kind.__struct_fields__ for kind in kinds))

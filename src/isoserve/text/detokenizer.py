@@ -7,7 +7,10 @@ from isoserve.text.tokenizer import BaseTokenizer
 
 
 class Detokenizer:
-    """Continues `context`. If that ends inside a character, the whole character is output."""
+    """Continues `context`. If that ends inside a character, the whole character is output.
+
+    The special tokens in `shown` are never skipped.
+    """
 
     __slots__ = ("_after_added", "_at_start", "_pending", "_skipped", "_tight", "_tokenizer")
 
@@ -17,9 +20,12 @@ class Detokenizer:
         context: Sequence[int] = (),
         skip_special_tokens: bool = False,
         spaces_between_special_tokens: bool = True,
+        shown: frozenset[int] = frozenset(),
     ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if shown:
+            self._skipped -= shown
         self._tight = not (skip_special_tokens or spaces_between_special_tokens)
         self._after_added = False
         self._at_start = tokenizer.drops_first_space and all(token in self._skipped for token in context)

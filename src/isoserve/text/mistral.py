@@ -37,6 +37,10 @@ class MistralTokenizer(BaseTokenizer):
             "eos_token": self.spelling(inner.eos_id),
         }
 
+    @property
+    def size(self) -> int:
+        return int(self._size)
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             # tiktoken would mend a lone surrogate in silence.

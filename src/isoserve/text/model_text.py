@@ -11,6 +11,7 @@ from isoserve.errors import SetupError
 from isoserve.sampling_params import SamplingParams
 from isoserve.text.chat import ChatFormat
 from isoserve.text.loading import FILES, load_text
+from isoserve.text.shaping import Shaping
 from isoserve.text.tokenizer import BaseTokenizer
 from isoserve.weights.locate import locate, read_json
 
@@ -28,6 +29,7 @@ _DEFAULTS = (
 
 class ModelText:
     def __init__(self, config: Config) -> None:
+        self.shaping = Shaping(config.text)
         folder = locate(config.model, [*FILES, "generation_config.json"], config.revision, config)
         self.tokenizer: BaseTokenizer | None = None
         self.template: ChatFormat | None = None

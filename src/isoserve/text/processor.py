@@ -2,6 +2,7 @@
 
 import operator
 import random
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ from msgspec.structs import replace
 
 from isoserve.config import Config
 from isoserve.errors import RequestError
-from isoserve.request import EngineInfo, Request, Sampling
+from isoserve.request import EngineInfo, Request, Sampling, Vocabulary
 from isoserve.sampling_params import INT64_MIN, SamplingParams, brief, check_integer
 from isoserve.text.chat import ChatFormat
+from isoserve.text.compiler import Compiler
 from isoserve.text.model_text import ModelText
+from isoserve.text.parsing import Form
 from isoserve.text.reply import Reply
 from isoserve.text.tokenizer import BaseTokenizer, Side
 
@@ -35,6 +38,12 @@ class Processor:
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             listed.insert(0, self.tokenizer.eos_token_id)
         self._eos_token_ids = [token for token in listed if 0 <= token < info.vocab_size]
+        self.shaping = model.shaping
+        self.compiler = Compiler(info.vocab_size)
+        self._vocabulary: Vocabulary | None = None
+        self._vocabulary_lock = threading.Lock()
+        # The prompts of a request share their parameters, and so the drafts of their grammars.
+        self._drafts: tuple[SamplingParams | None, dict[bool, dict[str, Any]]] = None, {}
 
     def fingerprint(self, adapter: str | None) -> str:
         """Names all that decides a reply, apart from its request."""
@@ -50,6 +59,26 @@ class Processor:
         self.need_tokenizer("messages")
         assert self._model.template
         return self._model.template
+
+    def vocabulary(self) -> Vocabulary:
+        """What the engine needs before its first grammar. The first call takes a moment."""
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                tokenizer = self.need_tokenizer("structured_outputs")
+                self._vocabulary = Vocabulary(
+                    tokens=tokenizer.all_bytes(),
+                    special_ids=sorted(tokenizer.special_ids),
+                    eos_ids=list(dict.fromkeys(self._eos_token_ids)),
+                )
+            return self._vocabulary
+
+    def compile(self, draft: str, param: str) -> str:
+        """The engine's source for a grammar, once it has been seen to compile. This may take seconds."""
+        try:
+            return self.compiler.compile(draft, self.vocabulary())
+        except ValueError as error:
+            reason = " ".join(str(error)[:400].split()).rstrip(".")
+            raise RequestError(f"{param} can't be compiled: {reason}.", param) from None
 
     def prompt(
         self,
@@ -123,8 +152,15 @@ class Processor:
         sampling: Sampling,
         priority: int = 0,
         cache_salt: Any = None,
+        form: Form | None = None,
+        param: str = "structured_outputs",
+        compiled: bool = True,
     ) -> list[Reply]:
-        """The `n` replies to one prompt, empty as yet. `sampling` comes from `self.sampling(params)`."""
+        """The `n` replies to one prompt, empty as yet. `sampling` comes from `self.sampling(params)`.
+
+        `form` is for replies that will be parsed, and `param` is the field to blame for a bad grammar.
+        Unless `compiled`, a reply's grammar is a draft, which the caller must put through `compile`.
+        """
         priority = check_integer("priority", priority, INT64_MIN)
         if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= 128):
             raise RequestError("cache_salt must be a string of 1 to 128 characters.", "cache_salt")
@@ -137,6 +173,15 @@ class Processor:
                 f"min_tokens is {sampling.min_tokens}, but this reply can have only {max_tokens} tokens.",
                 "min_tokens",
             )
+        shown: frozenset[int] = frozenset()
+        if form and self.tokenizer:
+            shown = frozenset(
+                token for token in map(self.tokenizer.token_of, form.markers) if token is not None
+            )
+        if draft := self._draft(prompt, params, form, param):
+            sampling = replace(sampling, **draft)
+            if compiled:
+                sampling = replace(sampling, grammar=self.compile(draft["grammar"], param))
         # Below 2**53 with room for `n`, so that JavaScript can read a seed and send it back.
         seed = self._seeds.randrange(2**52) if params.seed is None else params.seed
         eos = self._eos_token_ids[0] if self._eos_token_ids and not params.ignore_eos else None
@@ -150,8 +195,29 @@ class Processor:
                 priority=priority,
                 cache_salt=cache_salt,
             )
-            replies.append(Reply(request, params, self.tokenizer, eos))
+            replies.append(Reply(request, params, self.tokenizer, eos, shown))
         return replies
+
+    def _draft(self, prompt: Prompt, params: SamplingParams, form: Form | None, param: str) -> dict[str, Any]:
+        """The fields of `Sampling` that hold the grammar, if there is one."""
+        if form is None:
+            if params.structured_outputs is None and params.thinking_token_budget is None:
+                return {}
+            form = Form(self.shaping.reasoning_after(self.tokenizer, prompt.token_ids))
+        if not self.shaping.constrains(params, form):
+            return {}
+        if not self._eos_token_ids:
+            raise RequestError(f"{param} needs a model with an EOS token, to end the reply with.", param)
+        owner, drafts = self._drafts
+        if owner is not params:
+            drafts = {}
+            self._drafts = params, drafts
+        reasons = form.reasoning is not None
+        if reasons not in drafts:
+            tokenizer, context = self.need_tokenizer(param), self.info.max_model_len
+            source, after = self.shaping.grammar(tokenizer, params, form, self._eos_token_ids, context, param)
+            drafts[reasons] = {"grammar": source, "grammar_after": after}
+        return drafts[reasons]
 
     def _too_long(self, length: int) -> RequestError:
         return RequestError(

@@ -20,6 +20,7 @@ class Reply:
         params: SamplingParams,
         tokenizer: BaseTokenizer | None,
         eos_token_id: int | None,
+        shown: frozenset[int] = frozenset(),
     ) -> None:
         self.request = request
         self.token_ids: list[int] = []
@@ -39,7 +40,11 @@ class Reply:
         self._detokenizer = None
         if tokenizer and params.detokenize:
             self._detokenizer = Detokenizer(
-                tokenizer, request.prompt, params.skip_special_tokens, params.spaces_between_special_tokens
+                tokenizer,
+                request.prompt,
+                params.skip_special_tokens,
+                params.spaces_between_special_tokens,
+                shown,
             )
         self._stops = StopStrings(params.stop, self._include_stop) if params.stop else None
         self._loops = LoopDetector(params.repetition_detection) if params.repetition_detection else None
@@ -50,6 +55,9 @@ class Reply:
 
     def use_adapter(self, digest: str) -> None:
         self.request = replace(self.request, adapter=digest)
+
+    def use_grammar(self, source: str) -> None:
+        self.request = replace(self.request, sampling=replace(self.request.sampling, grammar=source))
 
     def remainder(self, request_id: int) -> Request:
         """The request that makes an engine produce the rest of this reply."""

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, Literal
 
 import tokenizers
@@ -30,6 +31,10 @@ class BaseTokenizer(ABC):
 
     def __init__(self) -> None:
         self._bytes: dict[int, bytes] = {}
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -61,6 +66,28 @@ class BaseTokenizer(ABC):
         if data is None:
             data = self._bytes[token] = self._find_bytes(token)
         return data
+
+    def token_of(self, spelling: str) -> int | None:
+        """The added or special token that is spelled so."""
+        return self._added.get(spelling)
+
+    def split_special(self, text: str) -> list[str | int]:
+        """The text's special tokens, and the runs between them."""
+        pieces = self._special.split(text)
+        return [self._added[piece] if place % 2 else piece for place, piece in enumerate(pieces) if piece]
+
+    @cached_property
+    def _added(self) -> dict[str, int]:
+        return {self.spelling(token): token for token in sorted(self.added_ids)}
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        names = [name for name, token in self._added.items() if name and token in self.special_ids]
+        return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})")
+
+    def all_bytes(self) -> list[bytes]:
+        """`bytes_of` each token, without keeping them."""
+        return list(map(self._find_bytes, range(self.size)))
 
     def label(self, token: int) -> str:
         """A name for logprobs. Parts of characters are escaped, so that no two share a name."""
@@ -98,6 +125,12 @@ class Tokenizer(BaseTokenizer):
         self._byte_level = "ByteLevel" in kinds
         self._byte_fallback = "ByteFallback" in kinds
         self.drops_first_space = not self._byte_level and self._join(["▁a"]) != " a"
+
+    @property
+    def size(self) -> int:
+        size: int = self._backend.get_vocab_size()
+        # There may be a gap before the added tokens.
+        return max(size, max(self.added_ids, default=0) + 1)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
