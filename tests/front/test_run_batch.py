@@ -156,7 +156,7 @@ def test_a_slow_line_bounds_what_is_read():
                 assert 2 < len(started) < 100
             return Result("", None, {"body": msgspec.Raw(b"{}")})
 
-    lines = (Line(number, b"{}", "") for number in range(1000))
+    lines = (Line(number, b"{}", number) for number in range(1000))
     asyncio.run(answer_in_order(Slow(), lines, 2, lambda line, _: delivered.append(line.number)))
     assert delivered == list(range(1000))
 
@@ -166,4 +166,4 @@ def test_a_missing_engine_is_no_result():
         await send({"status": 503})
 
     with pytest.raises(SetupError, match="resume"):
-        asyncio.run(Answerer(unavailable, SETUP, 0).answer(Line(1, request("a", prompt="a"), "")))
+        asyncio.run(Answerer(unavailable, SETUP, 0).answer(Line(1, request("a", prompt="a"), 0)))

@@ -62,7 +62,7 @@ class Answerer:
             raise _bad("A batch can't stream; leave stream out.", "stream")
         if url in _GENERATING and (body.get("seed") is None or _read(body["seed"], int) == -1):
             # The server would take the next of a sequence, which a resumed run enters at another place.
-            digest = hashlib.sha256(f"{self._seed} {line.digest}".encode()).hexdigest()
+            digest = hashlib.sha256(f"{self._seed} {line.place} {fields['custom_id']}".encode()).hexdigest()
             body["seed"] = int(digest[:13], 16)
         return url, msgspec.json.encode(body), None if body.get("request_id") else line.digest
 

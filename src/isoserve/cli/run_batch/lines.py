@@ -23,8 +23,13 @@ class Line(NamedTuple):
     number: int
     # Empty if the line is too long to hold.
     data: bytes
-    # Of the request and its place among the others, however the file was saved.
-    digest: str
+    # How many requests come before it.
+    place: int
+
+    @property
+    def digest(self) -> str:
+        """Of the request and its place, whatever the file's encoding and line endings."""
+        return hashlib.sha256(b"%d %b" % (self.place, self.data)).hexdigest()[:16]
 
 
 def is_url(name: str) -> bool:
@@ -53,8 +58,7 @@ class Input:
                 # Files that were joined have a byte order mark at each seam.
                 elif not (text := text.strip("\ufeff \t\n")):
                     continue
-                data = text.encode(errors="surrogateescape")
-                yield Line(number, data, hashlib.sha256(b"%d %b" % (place, data)).hexdigest()[:16])
+                yield Line(number, text.encode(errors="surrogateescape"), place)
                 place += 1
         except (OSError, UnicodeError) as error:
             raise _unreadable(self.name, error) from error
