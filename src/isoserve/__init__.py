@@ -8,13 +8,19 @@ if TYPE_CHECKING:
     from isoserve.llm import LLM, TextPrompt, TokensPrompt
     from isoserve.lora.request import LoRARequest
     from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
-    from isoserve.sampling_params import RepetitionDetectionParams, SamplingParams
+    from isoserve.sampling_params import (
+        GuidedDecodingParams,
+        RepetitionDetectionParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
     "RepetitionDetectionParams",
@@ -22,6 +28,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SetupError",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

@@ -6,10 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NotRequired, TypedDict, TypeVar
+from typing import Any, NoReturn, NotRequired, TypedDict, TypeVar
 
-from isoserve.config import ServerConfig
+from isoserve.config import Config, ServerConfig
 from isoserve.errors import RequestError, SetupError
 from isoserve.lora.request import LoRARequest
 from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
@@ -40,20 +41,38 @@ Message = Mapping[str, Any]
 T = TypeVar("T")
 
 
+@dataclass
+class ModelConfig:
+    """What evaluation harnesses read from `llm.llm_engine.model_config`."""
+
+    model: str
+    tokenizer: str
+    max_model_len: int
+
+    @classmethod
+    def of(cls, config: Config, max_model_len: int) -> "ModelConfig":
+        return cls(config.model, config.text.tokenizer or config.model, max_model_len)
+
+
+def offline_config(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Config:
+    # Scripts pass `disable_log_stats` to vLLM's class, and we log no statistics here either way.
+    given = {
+        name: value for name, value in flags.items() if value is not None and name != "disable_log_stats"
+    }
+    if misplaced := sorted(given.keys() & set(ServerConfig.__struct_fields__) - {"served_model_name"}):
+        raise SetupError(f"Only the server takes {', '.join(misplaced)}; remove them from LLM().")
+    if not given.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
+        given |= {"max_num_seqs": 256, "max_num_batched_tokens": 4096}
+    return resolve({"seed": 0, **given, "model": model})
+
+
 class LLM:
     """A model, loaded. `flags` are those of `isoserve serve`, with underscores; None is the default."""
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         from isoserve.engine.engine import Engine
 
-        flags = {name: value for name, value in flags.items() if value is not None}
-        # Scripts pass this one to vLLM's class, and we log no statistics here either way.
-        flags.pop("disable_log_stats", None)
-        if misplaced := sorted(flags.keys() & set(ServerConfig.__struct_fields__) - {"served_model_name"}):
-            raise SetupError(f"Only the server takes {', '.join(misplaced)}; remove them from LLM().")
-        if not flags.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
-            flags |= {"max_num_seqs": 256, "max_num_batched_tokens": 4096}
-        self._config = resolve({"seed": 0, **flags, "model": model})
+        self._config = offline_config(model, flags)
         if self._config.data_parallel_size > 1:
             raise SetupError("Only the server takes data_parallel_size; here, make one LLM in each process.")
         text = ModelText(self._config)
@@ -63,11 +82,11 @@ class LLM:
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
         self._hf_tokenizer: Any = None
+        self._sent_vocabulary = False
         # The digests of the last call's adapters. They stay loaded, as the next call may well want them.
         self._adapters: list[str] = []
-        # Evaluation harnesses read the context length from here.
         self.llm_engine = SimpleNamespace(
-            model_config=SimpleNamespace(max_model_len=self._engine.info.max_model_len)
+            model_config=ModelConfig.of(self._config, self._engine.info.max_model_len)
         )
 
     def generate(
@@ -123,6 +142,9 @@ class LLM:
             for conversation in conversations
         ]
         return self._complete(prompts, sampling_params, False, use_tqdm, lora_request, None)
+
+    def embed(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise RequestError("isoserve doesn't compute embeddings; use generate or chat.")
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as a transformers object."""
@@ -199,6 +221,9 @@ class LLM:
         from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
         engine = self._engine
+        if not self._sent_vocabulary and any(reply.request.sampling.grammar for reply in replies):
+            engine.set_vocabulary(self._processor.vocabulary())
+            self._sent_vocabulary = True
         running = {next(self._engine_ids): reply for reply in replies}
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"))
         bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)

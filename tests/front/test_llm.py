@@ -1,10 +1,20 @@
 """The offline `LLM` class."""
 
+import re
+
 import numpy as np
 import pytest
 
 from front.harness import HELLO
-from isoserve import LLM, LoRARequest, RequestError, SamplingParams, SetupError
+from isoserve import (
+    LLM,
+    GuidedDecodingParams,
+    LoRARequest,
+    RequestError,
+    SamplingParams,
+    SetupError,
+    StructuredOutputsParams,
+)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +90,15 @@ def test_a_stop_string_frees_the_engine(llm):
     assert llm.generate([123] * 40, params, use_tqdm=False)[0].num_cached_tokens == 0
 
 
+def test_grammars_under_both_names(llm):
+    params = [
+        SamplingParams(structured_outputs=StructuredOutputsParams(regex="[0-9]{4}")),
+        SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes", "no"])),
+    ]
+    digits, word = (result.outputs[0].text for result in llm.generate(["a", "b"], params, use_tqdm=False))
+    assert re.fullmatch("[0-9]{4}", digits) and word in ("yes", "no")
+
+
 def test_the_seed_makes_a_script_repeat(tiny_model):
     def script(**flags):
         return [
@@ -108,6 +127,7 @@ def test_mistakes_are_refused_by_name(llm, tiny_model):
         "lora_request": lambda: llm.generate("a", lora_request=object()),
         "enable_lora": lambda: llm.generate("a", lora_request=LoRARequest("a", 1, "a")),
         "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
+        "embeddings": lambda: llm.embed("a"),
         "guided_decoding": lambda: SamplingParams(guided_decoding=object()),
     }.items():
         with pytest.raises(RequestError, match=name):

@@ -1,0 +1,27 @@
+"""isoserve, under vLLM's names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from isoserve import LLM, CompletionOutput, RequestOutput, SamplingParams, TextPrompt, TokensPrompt
+    from vllm.engine.arg_utils import EngineArgs
+
+__version__ = "0.32.0+isoserve"
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Each name loads when it is used, so that the command starts at once.
+    if name not in __all__:
+        raise AttributeError(f"isoserve's vllm package has no {name!r}")
+    return getattr(import_module("vllm.engine.arg_utils" if name == "EngineArgs" else "isoserve"), name)

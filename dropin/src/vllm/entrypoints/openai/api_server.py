@@ -1,0 +1,6 @@
+import sys
+
+from isoserve.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["serve", *sys.argv[1:]]))

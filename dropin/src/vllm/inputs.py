@@ -1,0 +1,3 @@
+from isoserve import TextPrompt, TokensPrompt
+
+__all__ = ["TextPrompt", "TokensPrompt"]

@@ -1,0 +1,3 @@
+from isoserve import Logprob
+
+__all__ = ["Logprob"]

@@ -1,0 +1,3 @@
+from isoserve import LoRARequest
+
+__all__ = ["LoRARequest"]

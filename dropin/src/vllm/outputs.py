@@ -1,0 +1,3 @@
+from isoserve import CompletionOutput, RequestOutput
+
+__all__ = ["CompletionOutput", "RequestOutput"]

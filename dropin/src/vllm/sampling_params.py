@@ -1,0 +1,3 @@
+from isoserve import GuidedDecodingParams, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+
+__all__ = ["GuidedDecodingParams", "RepetitionDetectionParams", "SamplingParams", "StructuredOutputsParams"]
