@@ -3,13 +3,13 @@
 import json
 import os
 import secrets
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,7 @@ import pytest
 from front.harness import Server, gone, wait_for
 from front.test_lora import LOAD, load, write_adapter
 from front.test_processes import LONG, cpu_seconds
-from front.test_replicas import RESTARTS, RUNNING, SAMPLED, scored, streamed_through
+from front.test_replicas import RESTARTS, RUNNING, SAMPLED, generated, scored, streamed_through
 from isoserve import SetupError
 from isoserve.config import Config
 from isoserve.parallel.doors import Door, dial
@@ -187,7 +187,7 @@ def test_two_nodes_give_one_ranks_bits_and_survive_a_hung_rank(tiny_model, nodes
         time.sleep(10)
         assert all(cpu_seconds([rank]) - used < 0.1 for rank, used in zip(ranks, before, strict=True))
 
-        assert streamed_through(server, lambda: ranks[1].send_signal(signal.SIGSTOP), **SAMPLED) == expected
+        assert streamed_through(server, ranks[1].suspend, **SAMPLED) == expected
         assert all(map(gone, ranks)) and server.metric(RESTARTS) == 1
         with server.send_only(**LONG):
             wait_for(lambda: server.metric(RUNNING))
@@ -199,8 +199,8 @@ SCRIPT = """
 import json, sys
 from isoserve import LLM, SamplingParams
 llm = LLM(sys.argv[1], tensor_parallel_size=2, distributed_executor_backend="ray")
-params = SamplingParams(max_tokens=50, temperature=1, seed=7, frequency_penalty=0.5, logprobs=0)
-reply = llm.generate([[100]], params, use_tqdm=False)[0].outputs[0]
+params = SamplingParams(max_tokens=50, temperature=1, seed=7, ignore_eos=True, logprobs=0)
+reply = llm.generate([[100] * 20], params, use_tqdm=False)[0].outputs[0]
 print(json.dumps([[token, scores[token].logprob] for token, scores in zip(reply.token_ids, reply.logprobs)]))
 """
 
@@ -225,14 +225,16 @@ def test_no_request_fails_with_a_node(tiny_model, nodes, expected, tmp_path):
         load(server, "x", write_adapter(tmp_path, 0))
 
         with ThreadPoolExecutor(8) as pool:
-            streams = [pool.submit(streamed_through, server, lambda: None, **SAMPLED) for _ in range(8)]
+            # With a salt each they share no prefix, so each replica gets four.
+            run = partial(streamed_through, server, lambda: None, **SAMPLED)
+            streams = [pool.submit(run, cache_salt=str(salt)) for salt in range(8)]
             wait_for(lambda: all(server.metric(RUNNING, engine=engine) for engine in "01"))
             nodes.cut_power()
             while not all(stream.done() for stream in streams):
                 assert server.http.get("/health", timeout=1).status_code == 200
                 time.sleep(0.1)
         assert [stream.result() for stream in streams] == [expected] * 8
-        assert server.metric(RESTARTS) == 1
+        assert server.metric(RESTARTS) == 1 and 0 < min(generated(server)) < 4 * len(expected)
 
         nodes.join()
         wait_for(lambda: f"on {nodes.address}: The new engine is ready" in server.log, 180)

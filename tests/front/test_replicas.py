@@ -17,7 +17,7 @@ from isoserve.request import Request, Sampling
 from isoserve.server.router import MAX_MARKS, Router
 
 RESTARTS, RUNNING = "isoserve:engine_restarts_total", "vllm:num_requests_running"
-SAMPLED = EXACT | {"prompt": [100], "max_tokens": 400, "temperature": 1, "seed": 7, "frequency_penalty": 0.5}
+SAMPLED = EXACT | {"prompt": [100] * 20, "max_tokens": 400, "temperature": 1, "seed": 7}
 
 
 def request(prompt, **fields):
@@ -98,8 +98,15 @@ def scored(choice):
     return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
 
 
-def busy_replica(server):
-    return int(wait_for(lambda: [e for e in "01" if server.metric(RUNNING, engine=e)])[0])
+def generated(server):
+    return [server.metric("vllm:generation_tokens_total", engine=engine) for engine in "01"]
+
+
+def rehearsed(server, **fields):
+    """A cold reply, and the engine that gave it, where its prefix will draw the same request again."""
+    before = generated(server)
+    reply = scored(server.cold(**fields))
+    return reply, engines(server)[generated(server)[0] == before[0]]
 
 
 def whole(server):
@@ -136,17 +143,17 @@ def test_turns_find_their_cache_and_each_replica_has_its_metrics(pair):
 
 def test_a_stream_moves_while_its_replica_is_replaced(pair, tmp_path):
     load(pair, "early", write_adapter(tmp_path / "early", 0))
-    expected = scored(pair.cold(model="early", **SAMPLED))
+    expected, victim = rehearsed(pair, model="early", **SAMPLED)
 
     def blow():
-        engines(pair)[busy_replica(pair)].kill()
+        victim.kill()
         wait_for(lambda: pair.metric(RESTARTS))
         assert pair.http.get("/health").status_code == 200
         load(pair, "late", write_adapter(tmp_path / "late", 1))
 
-    before = [pair.metric("vllm:generation_tokens_total", engine=engine) for engine in "01"]
+    before = generated(pair)
     assert streamed_through(pair, blow, model="early", **SAMPLED) == expected
-    added = [pair.metric("vllm:generation_tokens_total", engine=str(e)) - before[e] for e in range(2)]
+    added = [new - old for new, old in zip(generated(pair), before, strict=True)]
     assert all(added) and sum(added) == len(expected)
     whole(pair)
     for name in ("early", "late"):
@@ -174,15 +181,12 @@ def family(server):
 
 def test_a_lost_rank_takes_only_its_replica_and_none_outlives_the_server(tiny_model):
     with Server(tiny_model, "-dp", "2", "-tp", "2", "--watchdog-timeout", "1") as server:
-        expected, started = scored(server.cold(**SAMPLED)), engines(server)
-
-        def suspend():
-            started.pop(busy_replica(server)).children()[0].send_signal(signal.SIGSTOP)
-
-        everyone = family(server)
-        assert streamed_through(server, suspend, **SAMPLED) == expected
+        expected, victim = rehearsed(server, **SAMPLED)
+        everyone, (worker,) = family(server), victim.children()
+        assert streamed_through(server, worker.suspend, **SAMPLED) == expected
+        assert all(generated(server))
         whole(server)
-        idle = [started[0], *started[0].children()]
+        idle = [process for process in everyone if process not in (victim, worker)]
         assert server.metric(RESTARTS) == 1 and {p for p in everyone if not gone(p)} == set(idle)
 
         since, before = time.monotonic(), [cpu_seconds([process]) for process in idle]
