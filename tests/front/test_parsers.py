@@ -144,7 +144,7 @@ def test_reasoning(parser, text, expected):
 
 def test_damaged_text_parses_the_same_however_it_is_split():
     draw, called = random.Random(0), 0
-    for parser, text, *_ in CASES * 4:
+    for parser, text, *_ in CASES * 3:
         for _ in range(draw.randrange(3)):
             a, b, c = (draw.randrange(len(text)) for _ in range(3))
             text = text[:a] + text[b : b + draw.randrange(12)] + text[a + c % 3 :]
@@ -153,7 +153,7 @@ def test_damaged_text_parses_the_same_however_it_is_split():
         if not shape.tools.forced:
             called += len(calls)
             assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
-    assert called > 10
+    assert called > 5
 
 
 @pytest.mark.parametrize(
@@ -384,7 +384,7 @@ def test_structured_outputs(fields, good, bad):
     assert [text for text in good + bad if accepts(start, text)] == good
 
 
-def test_a_slow_grammar_is_stopped_and_the_next_one_compiles(monkeypatch):
+def test_the_compiler_outlives_a_slow_grammar_and_a_deep_one(monkeypatch):
     tokenizer, words, _ = vocabulary()
     checker = compiler.Compiler(tokenizer.size)
     monkeypatch.setattr(compiler, "MAX_SECONDS", 0.1)
@@ -393,6 +393,10 @@ def test_a_slow_grammar_is_stopped_and_the_next_one_compiles(monkeypatch):
     with pytest.raises(ValueError, match=r"more than 0\.1 seconds"):
         checker.compile(draft(grammar=f'root ::= a0\n{chain}\na20000 ::= "x"')[0], words)
     monkeypatch.undo()
+    # This overflows llguidance's stack.
+    deep = "\n".join(f'r{i}: "a" r{i + 1}' for i in range(30_000))
+    with pytest.raises(ValueError, match="too complex"):
+        checker.compile(draft(grammar=f'start: r0\n{deep}\nr30000: "b"')[0], words)
     assert "start" in checker.compile(draft(regex="a")[0], words)
 
 

@@ -308,7 +308,11 @@ def test_a_tool_loop_with_the_anthropic_client(server, claude):
         {"role": "user", "content": [result]},
     ]
     final = claude.messages.create(
-        **chat, messages=messages, max_tokens=99, stop_sequences=["!"], extra_body=say("Cold! Very")
+        **chat,
+        messages=messages,
+        max_tokens=99,
+        stop_sequences=["!"],
+        extra_body=say("Cold! Very") | {"seed": 3},
     )
     assert (final.content[-1].text, final.stop_reason, final.stop_sequence) == ("Cold", "stop_sequence", "!")
     assert last_prompt(server).startswith("tool Weather;system:Be brief;user:Hello;assistant:(")

@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from isoserve.request import Vocabulary
@@ -24,6 +25,8 @@ from isoserve.request import Vocabulary
 MAX_SECONDS = 5.0
 PROCESSES = 2
 _MAX_MEMORY = 4 << 30
+# Less than a thread of the engine's has, so that a grammar that would overflow there does so here.
+_STACK = 3 << 19
 _KEPT = 64
 
 
@@ -139,6 +142,7 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    # The parent has gone.
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        _serve()
+    threading.stack_size(_STACK)
+    # Either error means that the parent has gone.
+    with contextlib.suppress(EOFError, BrokenPipeError), ThreadPoolExecutor(1) as thread:
+        thread.submit(_serve).result()
