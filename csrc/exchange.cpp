@@ -12,7 +12,8 @@ namespace {
 
 // Holds a row of the widest tensor that a config may describe.
 constexpr size_t kRoundBytes = 4 << 20;
-// Ranks meet several times a layer, so one that is this late has hung.
+// Ranks meet several times a layer, so one that is this late has hung. Only rank 0 keeps time: the user may
+// have suspended it, and the others end when it does.
 constexpr timespec kPatience = {.tv_sec = 300, .tv_nsec = 0};
 
 long futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout = nullptr) {
@@ -67,7 +68,9 @@ void Exchange::meet() {
     if (spin_until([&] { return other.round != round_; })) continue;
     ++other.sleepers;
     while (other.round == round_)
-      if (futex(other.round, FUTEX_WAIT, round_, &kPatience) && errno == ETIMEDOUT) abort();
+      if (futex(other.round, FUTEX_WAIT, round_, rank_ ? nullptr : &kPatience) && errno == ETIMEDOUT &&
+          other.round == round_)
+        abort();
     --other.sleepers;
   }
   ++round_;

@@ -88,10 +88,12 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     # `stop` means that the last token is a stop token. `error` comes with a message.
     finish_reason: Literal["stop", "length", "error"] | None = None
     error: str | None = None
-    # The rest is set only in a request's first output. The prompt's first token has no logprobs.
+    # These three are set only in a request's first output. The prompt's first token has no logprobs.
     prompt_logprobs: list[Logprobs] | None = None
     cached_tokens: int | None = None
     queued_seconds: float | None = None
+    # Whether the error is the request's own fault, so that trying again can't help.
+    refused: bool = False
 
 
 class Stats(msgspec.Struct, array_like=True):

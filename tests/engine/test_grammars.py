@@ -5,9 +5,10 @@ import re
 
 import msgspec
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from driver import cold, request, run, start
+from isoserve import grammars
 from isoserve.config import Speculation
 from isoserve.request import Vocabulary
 from toys import tokens
@@ -84,3 +85,11 @@ def test_a_grammar_that_fails_harms_no_other_request(odd_model):
     engine.add(good)
     engine.abort(0)
     assert not engine.busy
+
+
+def test_a_grammar_that_outgrows_its_limits_spoils_no_later_request(odd_model, monkeypatch):
+    requests = [held_to(i, "[ab]*a[ab]{9}c", 12) for i in range(30)]
+    expected = run(engine_for(odd_model), requests)
+    # Each reply needs several times fewer lexer states than this, and all of them together more.
+    monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=150))
+    assert run(engine_for(odd_model), requests) == expected

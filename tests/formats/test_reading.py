@@ -115,8 +115,6 @@ def test_a_gptq_zero_of_15_means_16(tmp_path):
         ("fp8-tensor", "weight_scale", drop, "lacks"),
         ("fp8-tensor", "weight_scale", put(np.nan, "float32"), "NaN"),
         ("fp8-tensor", "weight_scale", put([1, 2], "float32"), "has shape"),
-        ("fp8-tensor", "weight", start_with(b"\x7f"), "NaN"),
-        ("fp8-tensor", "weight", start_with(b"\xff"), "NaN"),
         ("fp8-tensor", "weight", lambda old: old | {"dtype": "F8_E5M2"}, "F8_E5M2"),
         ("fp8-tensor", "weight", put(np.ones((38, 51)), "float32"), "stored as 'F32'"),
         ("fp8-block", "weight_scale_inv", drop, "lacks"),

@@ -1,10 +1,14 @@
 """An engine computes with exactly the weights that a format's library decodes."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from driver import all_scores, start
 from formats.fixtures import FIXTURES, digest, library_digests, model_folder, plain_config, read_matrices
+from isoserve.errors import SetupError
+from isoserve.weights.checkpoint import Checkpoint
 from toys import tokens, toy_weights, write_toy
 
 PROMPT = tokens(20)
@@ -37,3 +41,14 @@ def test_stored_formats(name, tmp_path):
 def test_quantizing_on_load_matches_the_library(quantization, name, tmp_path):
     on_load = scores(write_toy(tmp_path, plain_config(name)), dtype="float32", quantization=quantization)
     assert np.array_equal(on_load, scores(model_folder(name), dtype="float32"))
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_an_fp8_weight_that_is_no_number(code, tmp_path):
+    model = shutil.copytree(model_folder("fp8-tensor"), tmp_path / "model")
+    entry = Checkpoint(model).entry("model.layers.0.mlp.down_proj.weight")
+    data = bytearray(entry.file.read_bytes())
+    data[entry.offset + entry.size - 1] = code
+    entry.file.write_bytes(data)
+    with pytest.raises(SetupError, match=r"down_proj.*not a number"):
+        start(str(model))

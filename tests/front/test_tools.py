@@ -89,6 +89,13 @@ def test_each_field_constrains_both_routes(server, fields):
     assert chat["finish_reason"] == "stop"
 
 
+def test_masks_that_leave_no_token_are_the_requests_fault(server):
+    response = server.http.post(
+        CHAT, json={"messages": HELLO, "guided_regex": "xy", "bad_words": ["x", "xy"]}
+    )
+    assert (response.status_code, "bad_words" in response.text) == (400, True)
+
+
 def test_whitespace_cannot_use_up_the_tokens(server):
     schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
     for space in ("\n", " "):

@@ -1,5 +1,6 @@
 """The adapters that an engine holds, by the digest of their content."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,8 +12,10 @@ from isoserve.weights.adapters import LowRank, read_adapter
 
 
 class Adapters:
-    def __init__(self, config: Config, attach: Callable[[Mapping[str, LowRank]], Adapter]) -> None:
-        self._config, self._attach = config, attach
+    def __init__(
+        self, config: Config, attach: Callable[[Mapping[str, LowRank]], Adapter], dtype: str
+    ) -> None:
+        self._config, self._attach, self._dtype = config, attach, dtype
         self._loaded: dict[str, Adapter] = {}
         self._loads: Counter[str] = Counter()
 
@@ -24,7 +27,9 @@ class Adapters:
         if not self._config.enable_lora:
             raise SetupError("Adapters are off; start with --enable-lora.")
         try:
-            digest, factors = read_adapter(Path(folder), self._config.max_lora_rank)
+            content, factors = read_adapter(Path(folder), self._config.max_lora_rank)
+            # The model's fingerprint may not name the dtype that the factors are held in.
+            digest = hashlib.sha256(f"{content} {self._dtype}".encode()).hexdigest()[: len(content)]
             if digest not in self._loaded:
                 self._loaded[digest] = self._attach(factors)
         except MemoryError as error:

@@ -1,6 +1,6 @@
 """The step loop: plan, run, record."""
 
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Literal
 
 from isoserve.backends.base import NO_TOKEN, NOT_FINITE, Adapter, Report
@@ -129,16 +129,16 @@ class Engine:
         return Step(outputs, stats)
 
     def _admit_compiled(self) -> None:
-        """Grammars compile in order, so only the oldest need be looked at."""
-        while self._compiling:
-            request, adapter, future = next(iter(self._compiling.values()))
-            if not wait([future], 0 if self.scheduler.sequences else _GRAMMAR_SECONDS).done:
-                return
-            del self._compiling[request.id]
+        if not self._compiler or not self._compiling:
+            return
+        for id, future in self._compiler.finished(0 if self.scheduler.sequences else _GRAMMAR_SECONDS):
+            # An aborted request's id may have come again.
+            if id not in self._compiling or self._compiling[id][2] is not future:
+                continue
+            request, adapter, _ = self._compiling.pop(id)
             if error := future.exception():
-                self._refusals.append(
-                    Output(request.id, finish_reason="error", error=f"The grammar is invalid: {error}")
-                )
+                message = f"The grammar is invalid: {error}"
+                self._refusals.append(Output(id, finish_reason="error", error=message, refused=True))
             else:
                 self.scheduler.add(request, adapter)
                 self.scheduler.sequences[request.id].constraint = future.result()
@@ -209,9 +209,18 @@ class Engine:
         id = sequence.request.id
         if reason:
             self.scheduler.remove(id)
+        refused = error not in (None, _FAILURES[NOT_FINITE])
         if sequence.answered:
-            return Output(id, tokens, logprobs, reason, error)
+            return Output(id, tokens, logprobs, reason, error, refused=refused)
         scores, sequence.scores, sequence.answered = sequence.scores, None, True
         return Output(
-            id, tokens, logprobs, reason, error, scores, sequence.cached_tokens, sequence.queued_seconds
+            id,
+            tokens,
+            logprobs,
+            reason,
+            error,
+            scores,
+            sequence.cached_tokens,
+            sequence.queued_seconds,
+            refused,
         )

@@ -36,7 +36,15 @@ class Runner:
             (self.copy(span.sequence, span.draft), span.start, span.count + len(span.draft), span.wanted)
             for span in spans
         ]
-        for span, (slot, start, _, _) in zip(spans, rows, strict=True):
-            if span.masks is not None:
-                self.batch.constrain(slot, start + span.count - 1, span.masks)
-        return self.program.run(self.batch, rows)
+        held = [
+            (own[0], span, span.masks)
+            for own, span in zip(rows, spans, strict=True)
+            if span.masks is not None
+        ]
+        for slot, span, masks in held:
+            self.batch.constrain(slot, span.start + span.count - 1, masks)
+        results = self.program.run(self.batch, rows)
+        # A draft model shares the slots, and would be held to the masks of guesses that were wrong.
+        for slot, _, masks in held:
+            self.batch.constrain(slot, 0, masks[:0])
+        return results

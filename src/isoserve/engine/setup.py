@@ -110,6 +110,6 @@ def build(config: Config) -> Parts:
         runner,
         drafter,
         backend.rows_per_read(target.kernels),
-        Adapters(config, device.attach),
+        Adapters(config, device.attach, target.dtype),
         ranks,
     )

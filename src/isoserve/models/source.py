@@ -117,7 +117,7 @@ class ModelSource:
         return tally
 
     def _is_consolidated(self, folder: Path, fetch: bool) -> bool:
-        """As in vLLM, Mistral's own layout wins where a checkpoint has both."""
+        """As in vLLM, Mistral's own layout wins where a checkpoint has both, if it is one that we can run."""
         asked = {self._config.load_format, self._config.config_format} & {"hf", "mistral"}
         if len(asked) > 1:
             raise SetupError("--load-format and --config-format name different layouts; make them agree.")
@@ -125,6 +125,11 @@ class ModelSource:
             return asked == {"mistral"}
         if not (folder / "config.json").exists():
             return True
+        try:
+            fields = self._read_config(folder, consolidated=True)
+            family(fields)(fields)
+        except SetupError:
+            return False
         if not fetch:
             return False
         return all(

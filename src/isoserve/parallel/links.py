@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from isoserve.backends.base import Parcels
 
-# Ranks meet several times a layer, so one that is this late has hung.
-_PATIENCE = timedelta(seconds=300)
+# As long as the kernels wait on shared memory.
+PATIENCE = timedelta(seconds=300)
 
 
 class SharedMemory:
@@ -39,7 +39,7 @@ def open_store(host: str, ranks: int) -> tuple[Any, tuple[str, int]]:
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     return _distributed().TCPStore(
-        host, port, ranks, True, _PATIENCE, False, master_listen_fd=listener.detach()
+        host, port, ranks, True, PATIENCE, False, master_listen_fd=listener.detach()
     ), (
         host,
         port,
@@ -47,7 +47,7 @@ def open_store(host: str, ranks: int) -> tuple[Any, tuple[str, int]]:
 
 
 def join_store(address: tuple[str, int], ranks: int) -> Any:
-    return _distributed().TCPStore(*address, ranks, False, _PATIENCE, False)
+    return _distributed().TCPStore(*address, ranks, False, PATIENCE, False)
 
 
 class Gloo:
@@ -57,7 +57,7 @@ class Gloo:
         gloo = _distributed().ProcessGroupGloo
         options = gloo._Options()
         # Left alone, it would listen on whatever the machine's name resolves to.
-        options._devices, options._timeout = [gloo.create_device(hostname=host)], _PATIENCE
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], PATIENCE
         self._group = gloo(store, rank, ranks, options)
 
     def memory(self, size: int) -> NDArray[np.uint8]:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -94,6 +95,10 @@ class Channel:
     def host(self) -> str:
         """This side's address, which is one that the other ranks can reach."""
         return "127.0.0.1" if self.stream.family == socket.AF_UNIX else str(self.stream.getsockname()[0])
+
+    def limit_waits(self, seconds: int) -> None:
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self.stream.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
 
     def send(self, encoded: bytes) -> None:
         self._frames.send_bytes(encoded)

@@ -19,7 +19,7 @@ from isoserve.models.source import ModelSource
 from isoserve.parallel.crew import Crew
 from isoserve.parallel.launch import launch
 from isoserve.parallel.layout import uses_gloo
-from isoserve.parallel.links import Gloo, SharedMemory, open_store
+from isoserve.parallel.links import PATIENCE, Gloo, SharedMemory, open_store
 from isoserve.parallel.messages import (
     Attach,
     Failed,
@@ -176,6 +176,9 @@ class Ranks:
                         f"Rank {rank} found another model than rank 0; put the same files on every node."
                     )
                 infos.append(loaded.info)
+        # Loading may take any time, but nothing after it.
+        for channel in self.crew.channels:
+            channel.limit_waits(PATIENCE.seconds)
         self.digest = self._first.digest
         self.batch: Batch = _Batch(self._first.batch)
         self.programs: list[Program] = [

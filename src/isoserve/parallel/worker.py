@@ -111,7 +111,10 @@ def _main() -> None:
     try:
         try:
             rank = _start(channel)
-        except SetupError as error:
+        except (SetupError, RuntimeError) as error:
+            if not isinstance(error, SetupError):
+                # Rank 0 may still be waiting for this one in gloo, and not reading.
+                logger.error("A rank can't start: %s", error)
             channel.send(encode(Failed(str(error))))
             channel.receive()
         else:

@@ -231,7 +231,8 @@ class EngineClient:
         reply = choice.reply
         self._dismiss([choice], reply.finish_reason or "error")
         if reply.finish_reason == "error":
-            choice.job.fail(ApiError(500, "InternalServerError", reply.error or "The engine failed."))
+            kind = (400, "BadRequestError") if reply.refused else (500, "InternalServerError")
+            choice.job.fail(ApiError(*kind, reply.error or "The engine failed."))
         else:
             self._admit(choice.job, 1)
 

@@ -33,6 +33,7 @@ class Reply:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
+        self.refused = False
 
         self._eos_token_id = eos_token_id
         self._include_stop = params.include_stop_str_in_output
@@ -82,7 +83,7 @@ class Reply:
             self.finish_reason = output.finish_reason
             self.pieces.append(self._flush())
         if self.finish_reason == "error":
-            self.error = output.error
+            self.error, self.refused = output.error, output.refused
 
     def _add_token(self, token: int, ending: str | None) -> None:
         self.token_ids.append(token)

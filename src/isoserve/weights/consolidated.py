@@ -53,6 +53,10 @@ def read_params(params: dict[str, Any], length: Any) -> dict[str, Any]:
     for key, value in params.items():
         if value is None or key in _HARMLESS:
             continue
+        if key == "sliding_window" and not isinstance(value, int):
+            raise SetupError(
+                f"A sliding_window for each layer in {PARAMS} isn't supported; try --config-format hf."
+            )
         if key in _FIELDS:
             fields[_FIELDS[key]] = value
         elif (

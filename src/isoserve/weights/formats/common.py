@@ -120,9 +120,6 @@ def read_float8(
     """Blocks at the edges may be partial, so their size can't be inferred from the shapes."""
     name, span = f"{module}.weight", min(block[1], inputs)
     codes = tensors.raw(name, "F8_E4M3", outputs, inputs)
-    # The two NaNs are the largest signed and unsigned bytes.
-    if codes.view(np.int8).max() == 0x7F or codes.max() == 0xFF:
-        raise damaged(tensors, name, "holds a NaN")
     scales = read_scales(tensors, f"{module}.{scale}", outputs, block[0], -(-inputs // span))
     return Quantized(code="float8", codes=codes, inputs=inputs, span=span, scales=scales)
 

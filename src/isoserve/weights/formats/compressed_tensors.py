@@ -118,7 +118,7 @@ class CompressedTensors(Settings, frozen=True):
         for target in (*targets, *scheme.ignore):
             try:
                 _matches("", target)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise SetupError(f"{target!r} is a broken pattern ({error}); repair config.json.") from error
         for group in scheme.config_groups.values():
             if group.weights:

@@ -80,7 +80,7 @@ class Gptq(Settings, frozen=True):
         for pattern, changes in scheme.dynamic.items():
             try:
                 re.compile(pattern.removeprefix("-:").removeprefix("+:"))
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise SetupError(f"{pattern!r} is a broken pattern ({error}); repair config.json.") from error
             for key, value in (changes or {}).items():
                 if key in ("bits", "group_size") and value != getattr(scheme, key) and pattern[:2] != "-:":
