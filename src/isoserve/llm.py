@@ -20,6 +20,7 @@ from isoserve.settings import resolve
 from isoserve.text.loading import load_hf_tokenizer
 from isoserve.text.model_text import ModelText
 from isoserve.text.processor import Processor, Prompt
+from isoserve.text.repeats import Repeats
 from isoserve.text.reply import Reply, entries
 from isoserve.weights.adapters import locate_adapter
 
@@ -141,7 +142,13 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._complete(prompts, sampling_params, False, use_tqdm, lora_request, None)
+        chats = [(conversation, continue_final_message) for conversation in conversations]
+        results = self._complete(prompts, sampling_params, False, use_tqdm, lora_request, None, chats)
+        for chat, result in zip(chats, results, strict=True):
+            repeats = Repeats(*chat)
+            for output in result.outputs:
+                output.repeats_message = repeats.find(output.text)
+        return results
 
     def embed(self, *arguments: Any, **options: Any) -> NoReturn:
         raise RequestError("isoserve doesn't compute embeddings; use generate or chat.")
@@ -169,6 +176,7 @@ class LLM:
         show_progress: bool,
         lora_request: Adapters,
         priority: Sequence[int] | None,
+        chats: Sequence[tuple[Sequence[Message], bool]] = (),
     ) -> list[RequestOutput]:
         adapters = _one_each("lora_request", lora_request or None, len(sources))
         if not all(isinstance(adapter, LoRARequest | None) for adapter in adapters):
@@ -183,13 +191,17 @@ class LLM:
         # Everything is checked before anything runs.
         checked: dict[int, tuple[SamplingParams, Sampling]] = {}
         planned = []
-        for source, given, rank in zip(sources, all_params, priorities, strict=True):
+        for index, (source, given, rank) in enumerate(zip(sources, all_params, priorities, strict=True)):
             if id(given) not in checked:
                 if not isinstance(given, SamplingParams):
                     raise RequestError("sampling_params must be SamplingParams objects.", "sampling_params")
                 params = given.clone()
                 checked[id(given)] = params, self._processor.sampling(params)
             params, sampling = checked[id(given)]
+            if chats:
+                sampling = self._processor.with_history(sampling, params, *chats[index])
+            elif params.history_penalty not in (0, self._processor.defaults.get("history_penalty")):
+                raise RequestError("history_penalty needs messages; use chat.", "history_penalty")
             content, salt = _unpack(source)
             prompt = self._processor.prompt(content, params, add_special_tokens)
             planned.append((prompt, params, self._processor.replies(prompt, params, sampling, rank, salt)))

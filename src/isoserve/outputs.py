@@ -26,6 +26,8 @@ class CompletionOutput:
     stop_reason: int | str | None
     # With `n=1`, this seed gives this reply again.
     seed: int
+    # In a chat, the index of the earlier message that this reply nearly copies.
+    repeats_message: int | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -132,6 +132,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    # Only for chats, since it acts on the assistant's earlier messages.
+    history_penalty: float = 0.0
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
@@ -209,6 +211,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
         self.min_p = _number("min_p", self.min_p, 0, 1)
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.history_penalty = _number("history_penalty", self.history_penalty, 0, 4)
         self.repetition_penalty = _number(
             "repetition_penalty", self.repetition_penalty, tiny, huge, "finite and above 0"
         )

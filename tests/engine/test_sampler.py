@@ -85,6 +85,36 @@ def test_each_step_follows_the_rules(model, raw, mode):
         assert reply.finish_reason == ("stop" if stopped else "length")
 
 
+def history_losses(s, output):
+    losses, said = np.zeros(VOCAB), [-1, *output]
+    for i, (id, weight) in enumerate(zip(s.history, s.history_weights, strict=True)):
+        runs = [n for n in range(1, min(i, len(said)) + 1) if list(s.history[i - n : i]) == said[-n:]]
+        if runs and id >= 0:
+            losses[id] = max(losses[id], weight * s.history_curve[min(runs[-1], len(s.history_curve)) - 1])
+    return losses
+
+
+def test_tokens_that_continue_a_run_of_the_history_lose(model, raw):
+    engine, rng = start(model, logprobs_mode="processed_logits"), random.Random(0)
+    # So few tokens that long runs come up. The prompt ends in one, which must not start a run.
+    few, seen = (PROMPT[-1], 7, VOCAB - 1), set()
+    for seed in range(12):
+        history = [id for size in (9, 0, 30, 2) for id in (-1, *rng.choices(few, k=size))]
+        asked = request(
+            0, PROMPT, 10, seed=seed, logprobs=VOCAB, temperature=50, allowed_token_ids=few,
+            repetition_penalty=1.3, history=tuple(history), history_curve=(1, 3, 7, 15),
+            history_weights=tuple(rng.choice([0, 1, 2]) for _ in history),
+        )  # fmt: skip
+        [reply] = run(engine, [asked])
+        rows = all_scores(raw, PROMPT + reply.tokens)[len(PROMPT) - 1 :]
+        for i, report in enumerate(reply.logprobs):
+            losses = history_losses(asked.sampling, reply.tokens[:i])
+            wanted = processed(rows[i], asked.sampling, PROMPT, reply.tokens[:i]) - losses / 50
+            np.testing.assert_allclose(by_id(report), wanted, atol=1e-5)
+            seen.update(losses[list(few)])
+    assert seen == {0, 1, 2, 3, 6, 7, 14, 15, 30}
+
+
 @pytest.mark.parametrize(
     "fields",
     [{}, {"top_p": 0.7}, {"top_k": 31}, {"min_p": 0.05, "top_p": 0.9, "repetition_penalty": 2}],

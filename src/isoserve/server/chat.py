@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from isoserve.errors import RequestError
+from isoserve.request import Sampling
 from isoserve.sampling_params import SamplingParams, check_integer
 from isoserve.server import wire
 from isoserve.server.generation import LOGPROB_FLOOR, Generation, Json, ending
@@ -14,6 +15,7 @@ from isoserve.text.calls import Part
 from isoserve.text.chat import texts_of
 from isoserve.text.parsing import Form, Parser
 from isoserve.text.processor import Prompt
+from isoserve.text.repeats import Repeats
 from isoserve.text.reply import Reply, entries
 from isoserve.text.tools import tool_use
 
@@ -53,7 +55,12 @@ class ChatCompletion(Generation):
         last = chat.messages[-1]
         self._variables = template_variables(chat)
         self._continued = "\n".join(texts_of(last.get("content"))) if chat.continue_final_message else ""
+        self._chat = chat
         self.plan([prompt], params, chat.add_special_tokens)
+        self._repeats = Repeats(chat.messages, chat.continue_final_message)
+        self._contents: list[list[str]] = [[] for _ in self.replies]
+        # The field that an ended choice gains if it is a near-copy.
+        self._repeated: dict[int, Json] = {}
         self.params = params
         self._parsers = [Parser(self._form) for _ in self.replies] if self._form.markers else []
         self._streamed_calls = [0] * len(self.replies)
@@ -87,13 +94,22 @@ class ChatCompletion(Generation):
         )
         return self._form
 
+    def with_history(self, sampling: Sampling, params: SamplingParams) -> Sampling:
+        chat = self._chat
+        return self.service.processor.with_history(
+            sampling, params, chat.messages, chat.continue_final_message
+        )
+
     def parts(self, index: int, start: int) -> list[Part]:
         """What a reply's tokens add, from `start` on. Each token must be asked for once."""
         reply = self.replies[index]
         text = "".join(reply.pieces[start:])
-        if not self._parsers:
-            return [Part("content", text)]
-        parts = self._parsers[index].feed(text, reply.finish_reason is not None)
+        ended = reply.finish_reason is not None
+        parts = self._parsers[index].feed(text, ended) if self._parsers else [Part("content", text)]
+        self._contents[index] += (part.text for part in parts if part.kind == "content")
+        if ended and (message := self._repeats.find("".join(self._contents[index]))) is not None:
+            self._repeated[index] = {"repeats_message": message}
+            self.service.metrics.repeated(self._head["id"])
         return [part for part in parts if self._with_reasoning or part.kind != "reasoning"]
 
     def called(self, index: int) -> bool:
@@ -125,6 +141,7 @@ class ChatCompletion(Generation):
             }
             | ending(reply, self.with_ids)
             | {"finish_reason": self._finish_reason(index)}
+            | self._repeated.get(index, {})
             for index, reply in enumerate(self.replies)
         ]
         scores = self.prompt_logprobs(self.replies[0].prompt_logprobs) if self._with_prompt_logprobs else None
@@ -153,6 +170,7 @@ class ChatCompletion(Generation):
                 "logprobs": self._logprobs(reply, start) if self._with_logprobs else None,
                 "finish_reason": self._finish_reason(index),
                 "token_ids": reply.token_ids[start:] if self.with_ids else None,
+                **self._repeated.get(index, {}),
             }
         return chunks
 

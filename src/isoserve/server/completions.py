@@ -25,6 +25,8 @@ class Completion(Generation):
         logprobs = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
         max_tokens = 16 if body.max_tokens is None else body.max_tokens or 1
         params = self.sampling_params(fields, max_tokens=max_tokens, logprobs=logprobs)
+        if params.history_penalty and "history_penalty" in fields:
+            raise RequestError("history_penalty needs messages; use /v1/chat/completions.", "history_penalty")
         if params.logprob_token_ids and body.max_tokens == 0:
             raise RequestError("logprob_token_ids needs max_tokens of at least 1.", "logprob_token_ids")
         self._with_logprobs = logprobs is not None

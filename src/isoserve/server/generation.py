@@ -110,6 +110,9 @@ class Generation(ABC):
         """What to parse out of the replies to a prompt."""
         return None
 
+    def with_history(self, sampling: Sampling, params: SamplingParams) -> Sampling:
+        return sampling
+
     def reasoning_tokens(self) -> int | None:
         return None
 
@@ -141,6 +144,7 @@ class Generation(ABC):
                 f"and bad_words may be at most {MAX_LISTED_TOKENS}; split the request.",
                 "n",
             )
+        sampling = self.with_history(sampling, params)
         copies = params.n if body.echo or self.with_ids else min(params.n, at_once)
         if sampling.prompt_logprobs is not None:
             copies = params.n * (sampling.prompt_logprobs + 1)

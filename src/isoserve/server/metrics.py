@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ _FIRST_TOKEN += [80, 160, 640, 2560]
 _NEXT_TOKEN = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
 _REQUEST = [0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680]
 _COUNTS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+
+_SECONDS_BETWEEN_WARNINGS = 60
 
 _OLD_NAMES = {
     "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
@@ -205,6 +208,13 @@ class Metrics:
         families = _Families(registry)
         self.engines = [EngineMetrics(config, families, labels) for labels in self._labels]
 
+        self._repeats = Counter(
+            "isoserve:repeated_replies",
+            "Choices that nearly copied an earlier reply in their chat.",
+            ["model_name"],
+            registry=registry,
+        ).labels(model_name)
+        self._warned_at = -math.inf
         self._http_requests = Counter(
             "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry
         )
@@ -223,6 +233,16 @@ class Metrics:
     def answered(self, handler: str, method: str, status: int, seconds: float) -> None:
         self._http_requests.labels(handler, method, f"{status // 100}xx").inc()
         self._http_seconds.labels(handler, method).observe(seconds)
+
+    def repeated(self, request_id: str) -> None:
+        self._repeats.inc()
+        if (now := time.monotonic()) - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = now
+            logger.warning(
+                "The reply to %r nearly copies an earlier one in its chat. If the model is stuck, send "
+                "history_penalty 1, or set it with --override-generation-config.",
+                request_id,
+            )
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._registry.collect():

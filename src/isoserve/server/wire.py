@@ -26,7 +26,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none",),
     "best_of": (1,),
     **dict.fromkeys(
-        """functions history_penalty use_beam_search suffix prompt_embeds logits_processors
+        """functions use_beam_search suffix prompt_embeds logits_processors
         vllm_xargs kv_transfer_params ec_transfer_params watermarking mm_payload audio multi_modal_data
         web_search_options""".split(),  # noqa: SIM905
         (False, "", [], {}),

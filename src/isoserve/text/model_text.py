@@ -23,6 +23,7 @@ _DEFAULTS = (
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
+    "history_penalty",
     "max_new_tokens",
 )
 

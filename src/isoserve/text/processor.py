@@ -3,7 +3,7 @@
 import operator
 import random
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from isoserve.request import EngineInfo, Request, Sampling, Vocabulary
 from isoserve.sampling_params import INT64_MIN, SamplingParams, brief, check_integer
 from isoserve.text.chat import ChatFormat
 from isoserve.text.compiler import Compiler
+from isoserve.text.history import penalise_history
 from isoserve.text.model_text import ModelText
 from isoserve.text.parsing import Form
 from isoserve.text.reply import Reply
@@ -144,6 +145,17 @@ class Processor:
         )
         self._check_masks(sampling)
         return sampling
+
+    def with_history(
+        self,
+        sampling: Sampling,
+        params: SamplingParams,
+        messages: Sequence[Mapping[str, Any]],
+        continued: bool,
+    ) -> Sampling:
+        """Adds `history_penalty`, for messages that the template has accepted."""
+        tokenizer, size = self.need_tokenizer("messages"), self.info.vocab_size
+        return penalise_history(sampling, params.history_penalty, messages, continued, tokenizer, size)
 
     def replies(
         self,
