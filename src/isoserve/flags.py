@@ -300,7 +300,7 @@ _RARE_REFUSED: dict[str, Refusal] = {
     **_refuse("the fingerprint names the arithmetic", value="fingerprint_mode=full,hash fingerprint_value"),
     **_refuse("TLS uses Python's ciphers", value="ssl_ciphers"),
     **_refuse("certificates are read once", switch="enable_ssl_refresh"),
-    **_refuse("streams send no comments", value="sse_keep_alive_interval=0"),
+    **_refuse("the interval between comments is fixed", value="sse_keep_alive_interval=0"),
     **_refuse("replies are never logged", switch="enable_log_outputs"),
     **_refuse("the buckets are fixed", value="custom_histogram_buckets"),
     **_refuse(

@@ -143,7 +143,9 @@ class LLM:
             for conversation in conversations
         ]
         chats = [(conversation, continue_final_message) for conversation in conversations]
-        results = self._complete(prompts, sampling_params, False, use_tqdm, lora_request, None, chats)
+        results = self._complete(
+            prompts, sampling_params, False, use_tqdm, lora_request, None, chats, chat_template_kwargs
+        )
         for chat, result in zip(chats, results, strict=True):
             repeats = Repeats(*chat)
             for output in result.outputs:
@@ -177,6 +179,7 @@ class LLM:
         lora_request: Adapters,
         priority: Sequence[int] | None,
         chats: Sequence[tuple[Sequence[Message], bool]] = (),
+        variables: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         adapters = _one_each("lora_request", lora_request or None, len(sources))
         if not all(isinstance(adapter, LoRARequest | None) for adapter in adapters):
@@ -204,7 +207,8 @@ class LLM:
                 raise RequestError("history_penalty needs messages; use chat.", "history_penalty")
             content, salt = _unpack(source)
             prompt = self._processor.prompt(content, params, add_special_tokens)
-            planned.append((prompt, params, self._processor.replies(prompt, params, sampling, rank, salt)))
+            replies = self._processor.replies(prompt, params, sampling, rank, salt, variables=variables)
+            planned.append((prompt, params, replies))
         with self._lock:
             digests = self._load_adapters(os.fspath(each.lora_path) for each in adapters if each)
             for (_, _, replies), adapter in zip(planned, adapters, strict=True):

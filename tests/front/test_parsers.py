@@ -303,6 +303,32 @@ def test_response_format_is_for_text_in_place_of_calls():
     assert parse(shape, '"<tool_call>{}"')[1:] == ('"<tool_call>{}"', [])
 
 
+def test_bare_json_is_a_call_only_if_it_names_a_tool():
+    text = 'Use {"name": "resnet", "parameters": {"lr": 1}} and run it.'
+    assert parse_every_way(form("llama3_json"), text)[1:] == (text, [])
+    with pytest.raises(RequestError, match="bare JSON"):
+        form("llama3_json", other="text")
+
+
+def test_bare_values_take_their_types_from_enums_and_definitions():
+    listed = {"q": {"$ref": "#/$defs/E"}, "z": {"enum": ["1"]}, "n": {"const": 2}, "r": {"$ref": "#/$defs/R"}}
+    schema = {"properties": listed, "$defs": {"E": {"enum": ["5"]}, "R": {"anyOf": [{"$ref": "#/$defs/R"}]}}}
+    values = "".join(
+        f"<parameter={key}>{value}</parameter>" for key, value in zip("qznr", "5123", strict=True)
+    )
+    text = f"<tool_call><function=f>{values}</function></tool_call>"
+    [(_, arguments)] = parse(form("qwen3_coder", tools=[tool("f", schema)]), text)[2]
+    assert json.loads(arguments) == {"q": "5", "z": "1", "n": 2, "r": "3"}
+
+
+def test_nested_tags_make_a_grammar_of_linear_size():
+    node = {"type": "const_string", "value": "x"}
+    for _ in range(20):
+        node = {"type": "tag", "begin": "<", "content": node, "end": [">", "]"]}
+    start = matcher(structural_tag=json.dumps({"type": "structural_tag", "format": node}))
+    assert accepts(start, "<" * 20 + "x" + ">]" * 10)
+
+
 @pytest.mark.parametrize("kind", ["special", "added", "none"])
 def test_a_grammar_starts_after_the_reasoning(kind):
     start = matcher(form(reasoning="qwen3"), kind, choice=["yes"])
@@ -322,6 +348,8 @@ def test_the_thinking_budget_counts_tokens():
     start = matcher(form(reasoning="deepseek_r1"), budget=3)
     assert accepts(start, "<think>abc</think>anything") and accepts(start, "</think>")
     assert not accepts(start, "<think>abcd</think>")
+    none = matcher(form(reasoning="deepseek_r1"), budget=0)
+    assert accepts(none, "<think></think>anything") and not accepts(none, "<think>a</think>")
     with pytest.raises(RequestError, match="one token"):
         draft(form(reasoning="qwen3"), "none", budget=3)
 

@@ -268,6 +268,29 @@ def test_responses_that_are_cut_scored_or_not_kept(server):
         )
 
 
+def test_responses_keep_their_prompt_their_logprobs_and_a_usable_history(server):
+    responses, extra = server.openai.responses, NO_THINKING | say("ab")
+    context = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
+    plain = responses.create(input="Hi", extra_body=extra)
+    roomy = responses.create(input="Hi", truncation="auto", max_output_tokens=context, extra_body=extra)
+    assert roomy.usage.input_tokens == plain.usage.input_tokens
+    long = responses.create(input="x" * 2 * context, truncation="auto", extra_body=extra)
+    assert (long.usage.input_tokens, long.output_text) == (context - context // 4, "ab")
+
+    events = list(responses.create(input="Hi", top_logprobs=1, stream=True, extra_body=extra))
+    sent = [
+        score for event in events if event.type == "response.output_text.delta" for score in event.logprobs
+    ]
+    assert len(sent) == events[-1].response.usage.output_tokens
+
+    tools = [{"type": "function", "name": "f", "parameters": Weather.model_json_schema()}]
+    cut = responses.create(
+        input="Hi", tools=tools, tool_choice="required", max_output_tokens=34, extra_body=NO_THINKING
+    )
+    assert (cut.output[-1].type, cut.status) == ("function_call", "incomplete")
+    assert responses.create(input="Hi", previous_response_id=cut.id, extra_body=extra).output_text == "ab"
+
+
 def test_background_responses(server):
     responses = server.openai.responses
     quick = responses.create(input="Hi", background=True, extra_body=NO_THINKING | say("Done"))

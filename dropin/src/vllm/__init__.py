@@ -1,6 +1,7 @@
 """isoserve, under vLLM's names."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,5 +24,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Each name loads when it is used, so that the command starts at once.
     if name not in __all__:
+        if name.isidentifier() and find_spec(f"vllm.{name}"):
+            return import_module(f"vllm.{name}")
         raise AttributeError(f"isoserve's vllm package has no {name!r}")
     return getattr(import_module("vllm.engine.arg_utils" if name == "EngineArgs" else "isoserve"), name)

@@ -1,5 +1,6 @@
 """The `isoserve` command. Each subcommand is a module here with a `main`."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -39,4 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # Whoever read the output has had enough. Python would try to flush it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

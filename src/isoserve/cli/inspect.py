@@ -14,6 +14,7 @@ from isoserve.models.source import ModelSource
 from isoserve.parallel.layout import checked
 from isoserve.parallel.messages import Needs
 from isoserve.parallel.rank import Rank, find_sources
+from isoserve.text.shaping import Shaping
 
 
 def _bytes(count: int) -> str:
@@ -37,6 +38,8 @@ def main(arguments: Sequence[str]) -> None:
     """Takes the flags of `serve`. A model that is supported but too large for this machine is no error."""
     start_logging()
     config = parse_config("isoserve inspect", arguments)
+    # Checks the parsers' flags.
+    Shaping(config.text)
     ranks, parts = config.tensor_parallel_size, config.decode_context_parallel_size
     # Under Ray each rank is taken to have a machine like this one.
     neighbours = 1 if config.distributed_executor_backend == "ray" else ranks * config.data_parallel_size

@@ -1,6 +1,7 @@
 """What `chat` and `complete` share: their flags, the prompt loop, and a reply printed as it arrives."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -52,6 +53,8 @@ class Session:
             answer(self._options.quick)
             return
         if not sys.stdin.isatty():
+            if isinstance(sys.stdin, io.TextIOWrapper):
+                sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
             for line in filter(str.strip, sys.stdin):
                 answer(line.rstrip("\r\n"))
             return

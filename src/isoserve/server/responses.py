@@ -54,7 +54,8 @@ class ModelResponse(BlockReply):
             self._history = _history(store, body.previous_response_id) + as_messages(items)
             # A kept response is open to whoever knows its id, so that is never the client's to choose.
             request_id = secrets.token_hex(16) if self._store else header_id
-            super().__init__(service, as_chat(body, fields, self._history), request_id)
+            chat = as_chat(body, fields, self._history, service.processor.info.max_model_len)
+            super().__init__(service, chat, request_id)
             self.grammar_param = _PARAMS.get(self.grammar_param, self.grammar_param)
         except (RequestError, ApiError) as error:
             error.param = _PARAMS.get(error.param or "", error.param)
@@ -154,7 +155,9 @@ class ModelResponse(BlockReply):
             part = self._part(block, self._scores(0))
             item["content"] = [part]
             text = {key: part[key] for key in ("text", "logprobs") if key in part}
-            events = [self._event(block, done, **text), self._event(block, "content_part.done", part=part)]
+            # A last token with no text, such as EOS, still has a logprob to send.
+            events = self.grown(block, "") if block.kind == "content" and self._scores(self._scored) else []
+            events += [self._event(block, done, **text), self._event(block, "content_part.done", part=part)]
         self._items.append(item)
         return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 
@@ -183,9 +186,11 @@ class ModelResponse(BlockReply):
 
     def _keep(self, response: bytes) -> bytes:
         if self._store:
-            said = as_messages(msgspec.convert(self._items, list[Item])) or [
-                {"role": "assistant", "content": ""}
+            # A call that was cut short has no valid arguments to go on from.
+            items = [
+                i for i in self._items if (i["type"], i.get("status")) != ("function_call", "incomplete")
             ]
+            said = as_messages(msgspec.convert(items, list[Item])) or [{"role": "assistant", "content": ""}]
             self._store.keep(self._head["id"], Kept(response, encode(self._history + said)))
         return response
 

@@ -61,7 +61,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     max_tool_calls: int | None = None
 
 
-def as_chat(body: ResponsesBody, fields: Mapping[str, Any], history: list[Json]) -> Json:
+def as_chat(body: ResponsesBody, fields: Mapping[str, Any], history: list[Json], context: int) -> Json:
     refuse_chat_fields(fields)
     for name in ("prompt", "conversation", "context_management", "previous_input_messages", "messages"):
         if fields.get(name):
@@ -84,7 +84,10 @@ def as_chat(body: ResponsesBody, fields: Mapping[str, Any], history: list[Json])
     if body.reasoning and body.reasoning.effort:
         chat["reasoning_effort"] = body.reasoning.effort
     if body.truncation == "auto":
-        chat["truncate_prompt_tokens"] = -1
+        # The reply keeps some room, and a generous limit on it doesn't cost the prompt more.
+        chat["truncate_prompt_tokens"] = context - max(
+            1, min(body.max_output_tokens or context, context // 4)
+        )
     if LOGPROBS in body.include or body.top_logprobs:
         chat |= {"logprobs": True, "top_logprobs": body.top_logprobs}
     return chat

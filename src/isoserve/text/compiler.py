@@ -40,6 +40,8 @@ class Compiler:
             self._idle.put(None)
         self._lock = threading.Lock()
         self._passed: OrderedDict[str, str] = OrderedDict()
+        # So that a client that retries a slow grammar doesn't pay for it again.
+        self._failed: OrderedDict[str, str] = OrderedDict()
 
     def known(self, draft: str) -> str | None:
         """What `compile` gave, if it had this draft lately."""
@@ -52,6 +54,8 @@ class Compiler:
         """The source for the engine, from `Grammar.source`. Raises ValueError with the reason."""
         if source := self.known(draft):
             return source
+        if problem := self._failed.get(draft):
+            raise ValueError(problem)
         child = self._idle.get()
         try:
             if child is None or child.process.poll() is not None:
@@ -61,6 +65,7 @@ class Compiler:
             source, problem = child.receive()
         except BaseException as error:
             # Its answer may still come, and would be taken for the next grammar's.
+            source = ""
             status, child = child.end() if child else 0, None
             if not isinstance(error, EOFError | BrokenPipeError):
                 raise
@@ -70,12 +75,13 @@ class Compiler:
             problem = f"it takes more than {MAX_SECONDS:g} seconds" if late else "it is too complex"
         finally:
             self._idle.put(child)
-        if problem or not source:
-            raise ValueError(problem)
         with self._lock:
-            self._passed[draft] = source
-            if len(self._passed) > _KEPT:
-                self._passed.popitem(last=False)
+            kept = self._passed if source and not problem else self._failed
+            kept[draft] = problem or source
+            if len(kept) > _KEPT:
+                kept.popitem(last=False)
+        if kept is self._failed:
+            raise ValueError(problem)
         return str(source)
 
 

@@ -167,11 +167,13 @@ class Processor:
         form: Form | None = None,
         param: str = "structured_outputs",
         compiled: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[Reply]:
         """The `n` replies to one prompt, empty as yet. `sampling` comes from `self.sampling(params)`.
 
         `form` is for replies that will be parsed, and `param` is the field to blame for a bad grammar.
         Unless `compiled`, a reply's grammar is a draft, which the caller must put through `compile`.
+        Without a form, the chat template's `variables` help to say whether the reply starts by reasoning.
         """
         priority = check_integer("priority", priority, INT64_MIN)
         if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= 128):
@@ -190,7 +192,7 @@ class Processor:
             shown = frozenset(
                 token for token in map(self.tokenizer.token_of, form.markers) if token is not None
             )
-        if draft := self._draft(prompt, params, form, param):
+        if draft := self._draft(prompt, params, form, param, variables):
             sampling = replace(sampling, **draft)
             if compiled:
                 sampling = replace(sampling, grammar=self.compile(draft["grammar"], param))
@@ -210,12 +212,19 @@ class Processor:
             replies.append(Reply(request, params, self.tokenizer, eos, shown))
         return replies
 
-    def _draft(self, prompt: Prompt, params: SamplingParams, form: Form | None, param: str) -> dict[str, Any]:
+    def _draft(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        form: Form | None,
+        param: str,
+        variables: Mapping[str, Any] | None,
+    ) -> dict[str, Any]:
         """The fields of `Sampling` that hold the grammar, if there is one."""
         if form is None:
             if params.structured_outputs is None and params.thinking_token_budget is None:
                 return {}
-            form = Form(self.shaping.reasoning_after(self.tokenizer, prompt.token_ids))
+            form = Form(self.shaping.reasoning_after(self.tokenizer, prompt.token_ids, variables))
         if not self.shaping.constrains(params, form):
             return {}
         if not self._eos_token_ids:

@@ -64,6 +64,8 @@ def after_reasoning(
         return f"<[^{','.join(str(token) for token in (*eos_ids, *tokens) if token is not None)}]>"
 
     thought = any_but(start, end, *others) + ("*" if budget is None else f"{{0,{budget}}}")
+    if budget == 0:
+        thought = ""
     if start is not None:
         thought = f"<[{start}]>? {thought}"
     if rules.answer is None:

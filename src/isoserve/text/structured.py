@@ -41,8 +41,16 @@ class _Tags:
 
     def __init__(self, grammar: Grammar, given: StructuredOutputsParams) -> None:
         self._grammar, self._given = grammar, given
+        # By identity. The node is kept, so that no other takes its place.
+        self._written: dict[int, tuple[Any, str]] = {}
 
     def format(self, node: Any, depth: int) -> str:
+        """A tag asks for its content once for each end, which would double the work at each level."""
+        if id(node) not in self._written:
+            self._written[id(node)] = node, self._write(node, depth)
+        return self._written[id(node)][1]
+
+    def _write(self, node: Any, depth: int) -> str:
         grammar, kind = self._grammar, node["type"]
         if depth > _MAX_DEPTH:
             raise grammar.refuse(f"has a structural tag that nests more than {_MAX_DEPTH} deep")

@@ -26,8 +26,8 @@ def _dump(value: Any) -> str:
         raise Malformed from None
 
 
-def _read_object(scanner: Scanner, calls: Calls, needs_arguments: bool = False) -> Reading[None]:
-    """`{"name": N, "arguments": {...}}`, in any order."""
+def _read_object(scanner: Scanner, calls: Calls, bare: bool = False) -> Reading[None]:
+    """`{"name": N, "arguments": {...}}`, in any order. With no marker before it, it must prove more."""
     yield from scanner.expect("{")
     name: str | None = None
     arguments: list[str] = []
@@ -54,7 +54,7 @@ def _read_object(scanner: Scanner, calls: Calls, needs_arguments: bool = False) 
         if not (yield from scanner.skip(",")):
             break
     yield from scanner.expect("}")
-    if name is None or (needs_arguments and not given):
+    if name is None or (bare and not (given and name in calls.tools)):
         raise Malformed
     if arguments or not given:
         calls.arguments("".join(arguments) if given else "{}")
@@ -97,7 +97,7 @@ class PlainJson(Syntax):
     _key = "arguments"
 
     def read(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        yield from _read_object(scanner, calls, needs_arguments=True)
+        yield from _read_object(scanner, calls, bare=True)
         calls.close()
 
     def rule(self, grammar: Grammar, tools: Sequence[Tool], many: bool) -> str:
@@ -217,17 +217,18 @@ class Qwen3Coder(Hermes):
             calls.arguments(f"{before}{_dump(key)}: ")
             before = ", "
             schema = listed.get(key) if isinstance(listed, dict) else None
+            types = _types(schema, tool.parameters)
             if (yield from scanner.has("\n")):
                 scanner.take(1)
             ends = partial(scanner.until, ("\n</parameter>", "</parameter>"))
             if tool.strict and not _is_bare(schema):
                 yield from scanner.value(calls.arguments)
-            elif tool.strict or _types(schema) == {"string"}:
+            elif tool.strict or types == {"string"}:
                 calls.arguments('"')
                 yield from ends(lambda text: calls.arguments(_dump(text)[1:-1]))
                 calls.arguments('"')
             else:
-                calls.arguments(_dump(_typed((yield from collect(ends)), _types(schema))))
+                calls.arguments(_dump(_typed((yield from collect(ends)), types)))
             yield from scanner.expect("</parameter>")
         calls.arguments("{}" if before == "{" else "}")
 
@@ -266,15 +267,29 @@ def _is_bare(schema: Any) -> bool:
     return isinstance(choices, list) and all(isinstance(c, str) and "<" not in c for c in choices or [None])
 
 
-def _types(schema: Any) -> set[str]:
-    """The JSON types that a schema names. A parameter that has none is a string."""
-    if not isinstance(schema, dict):
-        return {"string"}
-    options = schema.get("anyOf", schema.get("oneOf"))
-    if isinstance(options, list):
-        return set().union(*map(_types, options))
-    named = schema.get("type", "any")
-    return set(map(str, named)) if isinstance(named, list) else {str(named)}
+def _types(schema: Any, root: Any) -> set[str]:
+    """The JSON types that a parameter's schema allows. One that has no schema is a string."""
+    types, waiting, seen = set(), [schema], set()
+    while waiting:
+        node = waiting.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if not isinstance(node, dict):
+            types.add("string")
+        elif isinstance(options := node.get("anyOf", node.get("oneOf")), list):
+            waiting += options
+        elif named := node.get("type"):
+            types |= set(map(str, named)) if isinstance(named, list) else {str(named)}
+        elif isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
+            types = types.union(*(_TYPE_NAMES.get(type(value), {"string"}) for value in values))
+        else:
+            section, _, name = str(node.get("$ref")).removeprefix("#/").partition("/")
+            if isinstance(root.get(section), dict) and name in root[section]:
+                waiting.append(root[section][name])
+            else:
+                types.add("any")
+    return types
 
 
 _TYPE_NAMES: dict[type, set[str]] = {

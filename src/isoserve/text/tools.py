@@ -120,6 +120,12 @@ def tool_use(
             "tool_choice",
         )
     syntax = syntax or PlainJson()
+    if auto and other == "text" and "{" in syntax.openers:
+        raise RequestError(
+            "This model's calls are bare JSON, so they can't be told from a reply in response_format; "
+            'leave one out, or set tool_choice to "none" or "required".',
+            "response_format",
+        )
     if not isinstance(choice, Mapping):
         return ToolUse(syntax, tools, "auto" if auto else "required", many, other)
     name = _function(choice, "tool_choice").name
