@@ -94,7 +94,15 @@ def test_a_divided_cache(odd_model):
     assert run(engine, [longest]) == cold(start(odd_model), [longest])
 
 
-def test_an_interrupt_leaves_the_ranks_in_step_and_a_death_is_an_error(odd_model, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_leaves_the_ranks_in_step_and_a_death_is_an_error(odd_model, monkeypatch, interruptible):
     engine, requests = start(odd_model, **layout(2)), [request(0, tokens(40))]
     tell = engine.ranks.crew.tell
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -181,6 +182,20 @@ class EngineProcess:
 
 def _address(folder: str) -> str:
     return f"ipc://{folder}/engine"
+
+
+@contextmanager
+def first_engines(config: Config) -> Iterator[list[EngineProcess]]:
+    """Each replica's first engine, already loading, unless they are to run in a cluster."""
+    loading = []
+    try:
+        if config.distributed_executor_backend == "mp":
+            for replica in range(config.data_parallel_size):
+                loading.append(EngineProcess(replica_config(config, replica)))
+        yield loading
+    finally:
+        for engine in loading:
+            engine.kill()
 
 
 def open_channel() -> "zmq.Socket[bytes]":

@@ -13,47 +13,40 @@ import uvloop
 
 from isoserve.config import Config, ServerConfig
 from isoserve.engine.process import EngineProcess
-from isoserve.errors import RequestError, SetupError
+from isoserve.errors import SetupError
 from isoserve.server.app import create_app
-from isoserve.server.client import EngineClient
-from isoserve.server.job import ApiError
 from isoserve.server.listener import cannot_listen
-from isoserve.server.metrics import Metrics
-from isoserve.server.service import Service, served_names
-from isoserve.server.supervisor import Engines, LocalEngines
+from isoserve.server.service import Service
+from isoserve.server.startup import engines_for, running
+from isoserve.server.supervisor import Engines
 from isoserve.text.model_text import ModelText
-from isoserve.text.processor import Processor
 
 logger = logging.getLogger("isoserve")
 
 
 def run(config: Config, listener: socket.socket, loading: list[EngineProcess]) -> None:
-    """`loading` has each replica's first engine, unless they are to run in a cluster."""
     _check_tls(config.server)
-    engines: Engines = LocalEngines(config, loading)
-    if config.distributed_executor_backend == "ray":
-        from isoserve.server.remote import RemoteEngines
-
-        engines = RemoteEngines(config)
+    engines = engines_for(config, loading)
     # uvicorn drains, then raises the signal again. Leave through the clean-up, not around it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvloop.run(_serve(config, listener, engines, ModelText(config)))
 
 
 async def _serve(config: Config, listener: socket.socket, engines: Engines, text: ModelText) -> None:
-    server = config.server
-    metrics = Metrics(config, served_names(config)[0])
-    client = EngineClient(config, metrics)
-    stats = None if server.disable_log_stats else asyncio.create_task(metrics.log_forever())
     try:
-        info = await client.start(engines)
-        for module in server.lora_modules:
-            try:
-                await client.adapters.load(module)
-            except (RequestError, ApiError) as error:
-                raise SetupError(f"Can't load {module.name!r} of --lora-modules: {error}") from error
+        async with running(config, engines, text) as service:
+            await _listen(service, listener, text)
+    finally:
+        # After a second Ctrl-C requests are still open. This lets them say so.
+        await asyncio.sleep(0.01)
+
+
+async def _listen(service: Service, listener: socket.socket, text: ModelText) -> None:
+    config, server, info = service.config, service.config.server, service.processor.info
+    stats = None if server.disable_log_stats else asyncio.create_task(service.metrics.log_forever())
+    try:
         options = uvicorn.Config(
-            create_app(Service(config, Processor(config, text, info), client, metrics)),
+            create_app(service),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -88,9 +81,6 @@ async def _serve(config: Config, listener: socket.socket, engines: Engines, text
     finally:
         if stats:
             stats.cancel()
-        client.stop()
-        # After a second Ctrl-C requests are still open. This lets them say so.
-        await asyncio.sleep(0.01)
 
 
 def _check_tls(server: ServerConfig) -> None:

@@ -3,21 +3,16 @@
 import hashlib
 import json
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from isoserve.config import Config, ServerConfig, TextConfig
-from isoserve.engine.process import EngineProcess, replica_config
-from isoserve.errors import RequestError, SetupError
-from isoserve.server.client import EngineClient
-from isoserve.server.job import ApiError
-from isoserve.server.metrics import Metrics
+from isoserve.engine.process import first_engines
 from isoserve.server.service import Service, served_names
-from isoserve.server.supervisor import Engines, LocalEngines
+from isoserve.server.startup import engines_for, running
 from isoserve.text.model_text import ModelText
-from isoserve.text.processor import Processor
 
 _SHAPES_REPLIES = (
     "response_role",
@@ -47,30 +42,10 @@ def for_batch(config: Config) -> Config:
 @asynccontextmanager
 async def started(config: Config) -> AsyncIterator[tuple[Service, str]]:
     """The service, and a digest of all that decides its replies."""
-    async with AsyncExitStack() as stack:
-        engines: Engines
-        if config.distributed_executor_backend == "ray":
-            from isoserve.server.remote import RemoteEngines
-
-            engines = RemoteEngines(config)
-        else:
-            loading = []
-            for replica in range(config.data_parallel_size):
-                loading.append(EngineProcess(replica_config(config, replica)))
-                stack.callback(loading[-1].kill)
-            engines = LocalEngines(config, loading)
-        text = ModelText(config)
-        metrics = Metrics(config, served_names(config)[0])
-        client = EngineClient(config, metrics)
-        stack.callback(client.stop)
-        info = await client.start(engines)
-        for module in config.server.lora_modules:
-            try:
-                await client.adapters.load(module)
-            except (RequestError, ApiError) as error:
-                raise SetupError(f"Can't load {module.name!r} of --lora-modules: {error}") from error
-        service = Service(config, Processor(config, text, info), client, metrics)
-        yield service, _digest(service, text)
+    with first_engines(config) as loading:
+        engines, text = engines_for(config, loading), ModelText(config)
+        async with running(config, engines, text) as service:
+            yield service, _digest(service, text)
 
 
 def _digest(service: Service, text: ModelText) -> str:
