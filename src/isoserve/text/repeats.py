@@ -12,7 +12,7 @@ from isoserve.text.chat import texts_of
 NEAR_COPY = 0.6
 MAX_REPLIES = 64
 MAX_CHARACTERS = 8000
-# Prose stays well below this. Text with few distinct words would take cubic time.
+# Enough for prose of some hundred words. Text with few distinct words would take cubic time.
 _STEPS_A_WORD = 300
 
 
