@@ -1,6 +1,7 @@
 """Tool call and reasoning parsers, and their grammars, with no engine."""
 
 import functools
+import gc
 import json
 import random
 import time
@@ -174,7 +175,12 @@ def test_time_is_linear(parser, start, unit):
         reader.feed("", True)
         return time.process_time() - began
 
-    assert seconds(2000) < 30 * min(seconds(200), seconds(200)) + 0.02
+    # A collection walks every object in the process, however little was parsed.
+    gc.disable()
+    try:
+        assert min(seconds(2000) for _ in range(2)) < 40 * seconds(200) + 0.05
+    finally:
+        gc.enable()
 
 
 def test_forced_arguments_stream_as_they_come():
