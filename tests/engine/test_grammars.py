@@ -57,6 +57,15 @@ def test_speculation_preemption_and_restarts_change_nothing(odd_model, method):
     speculation = Speculation(method, odd_model, 4)
     engine = engine_for(odd_model, speculation=speculation, num_gpu_blocks_override=8, max_model_len=96)
     engine._rows_per_read = 1000
+    add = engine.add
+
+    def add_and_wait(each):
+        """So that they all compete for pages, however slowly grammars compile."""
+        add(each)
+        while engine._compiling:
+            engine._admit_compiled()
+
+    engine.add = add_and_wait
     assert run(engine, requests, stats) == expected
     assert sum(step.accepted_tokens for step in stats) and sum(step.preemptions for step in stats)
     [rest] = run(engine, [msgspec.structs.replace(requests[0], output=expected[0].tokens[:18])])

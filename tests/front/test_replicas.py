@@ -158,9 +158,7 @@ def test_a_stream_moves_while_its_replica_is_replaced(pair, tmp_path):
     whole(pair)
     for name in ("early", "late"):
         # One choice goes to each replica.
-        first, second = pair.complete([100], model=name, n=2, max_tokens=4, **EXACT | {"temperature": 1e-3})[
-            "choices"
-        ]
+        first, second = pair.complete([[100], [100]], model=name, max_tokens=4, **EXACT)["choices"]
         assert scored(first) == scored(second)
 
 

@@ -47,7 +47,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    flags = """--served-model-name m --enable-auto-tool-choice --tool-call-parser hermes --threads 1
+    flags = """--served-model-name m --enable-auto-tool-choice --tool-call-parser hermes --threads 1 --seed 0
         --reasoning-parser qwen3 --enable-prompt-tokens-details --enable-log-requests"""
     with Server(model, *flags.split(), env={"VLLM_ENABLE_RESPONSES_API_STORE": "1"}) as running:
         yield running
