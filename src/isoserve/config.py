@@ -179,3 +179,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     # The front end.
     text: TextConfig = TextConfig()
     server: ServerConfig = ServerConfig()
+
+
+def served_names(config: Config) -> tuple[str, ...]:
+    return config.server.served_model_name or (config.model,)

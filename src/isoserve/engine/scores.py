@@ -19,7 +19,7 @@ def _first(page: int) -> int:
 
 def _asked(sequence: Sequence) -> int | None:
     count = sequence.request.sampling.prompt_logprobs
-    return count if sequence.scores is not None and count is not None and count <= _MOST_KEPT else None
+    return count if count is not None and count <= _MOST_KEPT else None
 
 
 def keep_scores(sequence: Sequence, first_page: int) -> None:

@@ -125,12 +125,12 @@ class ModelSource:
             return asked == {"mistral"}
         if not (folder / "config.json").exists():
             return True
+        if not fetch:
+            return False
         try:
             fields = self._read_config(folder, consolidated=True)
             family(fields)(fields)
         except SetupError:
-            return False
-        if not fetch:
             return False
         return all(
             (self._fetch(folder, CONSOLIDATED) / file).exists() for file in weight_files(folder, CONSOLIDATED)
@@ -197,7 +197,7 @@ class ModelSource:
         identity = f"{self.model.identity} {self.format} {self.cache_shape.dtype} {weights}"
         if self.scheme:
             identity += f" {self.scheme.identity}"
-        # A Llama in int8 or int4 has no use for its dtype but the cache's.
+        # A Llama in int8 or int4 has its dtype only in the cache and in adapters, which both name it.
         if self.format != self.dtype and (self.model_type != "llama" or self.format in ("fp8", "nf4")):
             identity += f" {self.dtype}"
         return hashlib.sha256(identity.encode()).hexdigest()[:16]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from isoserve.config import Config, LoraModule
+from isoserve.config import Config, LoraModule, served_names
 from isoserve.engine.process import AdapterLoaded, LoadAdapter, UnloadAdapter
 from isoserve.errors import RequestError, SetupError
 from isoserve.server.job import ApiError
@@ -152,7 +152,7 @@ class Adapters:
             raise RequestError(
                 f"An adapter's name must be 1 to {MAX_NAME_LENGTH} printable characters.", "lora_name"
             )
-        if name in (self._config.server.served_model_name or (self._config.model,)):
+        if name in served_names(self._config):
             raise RequestError(f"{name!r} is the base model's name; choose another.", "lora_name")
         if name in self.named and not replace:
             raise RequestError(

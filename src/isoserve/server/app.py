@@ -17,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from isoserve import __version__
+from isoserve.config import served_names
 from isoserve.errors import RequestError
 from isoserve.server import wire
 from isoserve.server.chat import ChatCompletion
@@ -27,7 +28,7 @@ from isoserve.server.job import ApiError
 from isoserve.server.lora import load_adapter, unload_adapter
 from isoserve.server.messages import Message, count_tokens, error_of
 from isoserve.server.responses import ModelResponse
-from isoserve.server.service import Service, served_names
+from isoserve.server.service import Service
 from isoserve.server.store import Store
 from isoserve.server.tokenize import detokenize, json_response, tokenize
 

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from isoserve.config import served_names
 from isoserve.errors import RequestError
 from isoserve.request import Logprobs, Sampling
 from isoserve.sampling_params import SamplingParams, check_integer
 from isoserve.server import wire
 from isoserve.server.formats import read_format
 from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, ApiError, Choice, Job
-from isoserve.server.service import Service, served_names
+from isoserve.server.service import Service
 from isoserve.server.wire import GenerationBody, StreamOptions
 from isoserve.text.parsing import Form
 from isoserve.text.processor import Prompt

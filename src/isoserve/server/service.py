@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from isoserve.config import Config
+from isoserve.config import Config, served_names
 from isoserve.errors import RequestError
 from isoserve.server.adapters import Adapter
 from isoserve.server.client import EngineClient
@@ -13,10 +13,6 @@ from isoserve.server.job import ApiError
 from isoserve.server.metrics import Metrics
 from isoserve.server.wire import Body, Conversation
 from isoserve.text.processor import Processor
-
-
-def served_names(config: Config) -> tuple[str, ...]:
-    return config.server.served_model_name or (config.model,)
 
 
 def template_variables(chat: Conversation) -> dict[str, Any]:

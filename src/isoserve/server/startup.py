@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from isoserve.config import Config
+from isoserve.config import Config, served_names
 from isoserve.engine.process import EngineProcess
 from isoserve.errors import RequestError, SetupError
 from isoserve.server.client import EngineClient
 from isoserve.server.job import ApiError
 from isoserve.server.metrics import Metrics
-from isoserve.server.service import Service, served_names
+from isoserve.server.service import Service
 from isoserve.server.supervisor import Engines, LocalEngines
 from isoserve.text.model_text import ModelText
 from isoserve.text.processor import Processor

@@ -2,11 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from isoserve.errors import SetupError
+
+T = TypeVar("T")
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
@@ -58,6 +61,12 @@ def _core_list(text: str) -> set[int]:
     return {core for run in runs for core in range(int(run[0]), int(run[-1]) + 1)}
 
 
+def share_of(items: Sequence[T], index: int, count: int) -> Sequence[T]:
+    """One of `count` nearly equal runs. With too few items to go round, neighbours get the same one."""
+    first = index * len(items) // count
+    return items[first : max(first + 1, (index + 1) * len(items) // count)]
+
+
 def take_seat(index: int, count: int, root: Path = Path("/")) -> int:
     """For one of `count` ranks on this machine: binds it to its NUMA nodes, and gives its share of threads.
 
@@ -72,10 +81,9 @@ def take_seat(index: int, count: int, root: Path = Path("/")) -> int:
     nodes = [cores for file in files if (cores := _core_list(file.read_text()) & os.sched_getaffinity(0))]
     if len(nodes) < 2:
         return max(1, threads // count)
-    first = index * len(nodes) // count
-    own = nodes[first : max(first + 1, (index + 1) * len(nodes) // count)]
+    own = share_of(nodes, index, count)
     os.sched_setaffinity(0, set().union(*own))
-    neighbours = sum(other * len(nodes) // count == first for other in range(count))
+    neighbours = sum(share_of(nodes, other, count) == own for other in range(count))
     return max(1, min(threads // count, default_threads(root) // neighbours))
 
 

@@ -47,8 +47,7 @@ def _threads(config: Config) -> int:
             )
         cores = config.rank_cores[index]
     elif cores:
-        first = index * len(cores) // count
-        cores = cores[first : max(first + 1, (index + 1) * len(cores) // count)]
+        cores = tuple(machine.share_of(cores, index, count))
     if cores:
         machine.bind_cores(cores)
     share = len(cores) if cores else machine.take_seat(index, count)

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from isoserve.config import Config, ServerConfig, TextConfig
+from isoserve.config import Config, ServerConfig, TextConfig, served_names
 from isoserve.engine.process import first_engines
-from isoserve.server.service import Service, served_names
+from isoserve.server.service import Service
 from isoserve.server.startup import engines_for, running
 from isoserve.text.model_text import ModelText
 
