@@ -86,6 +86,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_num_queued_reqs: int | None = None
     max_num_queued_tokens: int | None = None
     watchdog_timeout: float = 10.0
+    audit_rate: float = 0.0
 
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | None = None
     enable_log_requests: bool = False
@@ -128,6 +129,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "hf", "mistral", "dummy"] = "auto"
     config_format: Literal["auto", "hf", "mistral"] = "auto"
     use_tqdm_on_load: bool = True
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
 
     # What it computes in. The cache has the model's dtype unless told otherwise.
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

@@ -33,6 +33,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "max_model_len": Flag("size", "most tokens in a prompt and its reply; auto is the most that fit"),
     },
     "engine": {
+        "device": Flag("value", "auto (a GPU if there is one), cpu or cuda"),
         "threads": Flag("value", "compute threads (default: one for each usable core)"),
         "max_num_seqs": Flag("value", "most requests in a step (128)"),
         "max_num_batched_tokens": Flag("size", "most tokens in a step (2048)"),
@@ -114,6 +115,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "max_num_queued_reqs": Flag("value", "answer 503 past this many unfinished requests"),
         "max_num_queued_tokens": Flag("size", "answer 503 past this many unread prompt tokens"),
         "watchdog_timeout": Flag("value", "seconds before a stalled engine is replaced (10)"),
+        "audit_rate": Flag("value", "the share of replies to compute again without the cache (0)"),
     },
     "logging": {
         "log_level": Flag("value", "DEBUG, INFO, WARNING or ERROR (default: VLLM_LOGGING_LEVEL, or INFO)"),
@@ -253,7 +255,6 @@ _REFUSED: dict[str, Refusal] = {
     **_refuse(
         "several machines need Ray", switch="headless", value="nnodes=1 kv_transfer_config kv_events_config"
     ),
-    **_refuse("other devices than the CPU", value="device=auto,cpu"),
     **_refuse("tools that run in the server", value="tool_server"),
     **_refuse("adapters are always float32", value="lora_dtype=auto"),
     **_refuse("scales that depend on earlier requests", switch="calculate_kv_scales"),
@@ -286,7 +287,7 @@ _RARE_REFUSED: dict[str, Refusal] = {
         value="data_parallel_rank data_parallel_start_rank=0 data_parallel_size_local",
     ),
     **_refuse("use --distributed-executor-backend", value="data_parallel_backend=mp"),
-    **_refuse("other devices than the CPU", value="device_ids"),
+    **_refuse("use CUDA_VISIBLE_DEVICES", value="device_ids"),
     **_refuse("use --hf-overrides", value="hf_config_path"),
     **_refuse("use --tokenizer-revision; no other code runs", value="code_revision"),
     **_refuse("use --quantization", value="quantization_config"),
