@@ -87,7 +87,6 @@ class EngineClient:
 
     def submit(self, job: Job, adapter: Adapter | None = None) -> None:
         """Starts a job. Call `release` when its request ends, however it ends."""
-        self._check_queue(job)
         self._jobs[job] = adapter
         if adapter:
             # The job may send requests long after its adapter has lost its name.
@@ -117,15 +116,6 @@ class EngineClient:
                 replica.resets.append(answers[-1])
                 replica.send(Reset(preempt_running))
         return bool(answers) and all(await asyncio.shield(asyncio.gather(*answers)))
-
-    def _check_queue(self, job: Job) -> None:
-        requests, tokens = self._config.server.max_num_queued_reqs, self._config.server.max_num_queued_tokens
-        full = requests is not None and job.unfinished + sum(j.unfinished for j in self._jobs) > requests
-        if tokens is not None and not full:
-            unread = (choice for other in self._jobs for choice in other.choices if not choice.first_at)
-            full = sum(len(choice.reply.request.prompt) for choice in unread) >= tokens
-        if full:
-            raise ApiError(503, "Service Unavailable", "The server's queue is full; try again shortly.")
 
     def _admit(self, job: Job, count: int) -> None:
         choices = [job.waiting.popleft() for _ in range(min(count, len(job.waiting)))]

@@ -228,16 +228,17 @@ class Generation(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = self.service.client
-        await self.service.grammars.prepare(self.replies, self.grammar_param)
         job = Job(self.replies, self.n, self._interval)
-        # Looked up again, since the name may have moved while a thread prepared the request.
-        adapter = self.service.check_model(self._body)
-        client.submit(job, adapter)
-        self._fingerprint = self.service.processor.fingerprint(adapter.digest if adapter else None)
-        try:
-            await self.answer(job, scope, receive, send)
-        finally:
-            client.release(job)
+        with self.service.queue.holding(job):
+            try:
+                await self.service.grammars.prepare(self.replies, self.grammar_param)
+                # Looked up again, since the name may have moved while a thread prepared the request.
+                adapter = self.service.check_model(self._body)
+                client.submit(job, adapter)
+                self._fingerprint = self.service.processor.fingerprint(adapter.digest if adapter else None)
+                await self.answer(job, scope, receive, send)
+            finally:
+                client.release(job)
 
     async def answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_disconnect(job, receive))

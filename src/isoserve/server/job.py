@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from isoserve.text.reply import Reply
 
@@ -20,6 +21,20 @@ class ApiError(Exception):
     def __init__(self, status: int, kind: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.kind, self.param = status, kind, param
+
+
+def busy(reason: str) -> ApiError:
+    return ApiError(503, "Service Unavailable", f"{reason}; try again shortly.")
+
+
+@dataclass(slots=True)
+class Load:
+    """Running totals over some jobs."""
+
+    # Those that haven't ended.
+    choices: int = 0
+    # Those of prompts that have no reply yet. A prompt counts once, whatever `n` is.
+    tokens: int = 0
 
 
 class Choice:
@@ -45,19 +60,33 @@ class Job:
         """Choices that haven't been given to the engine yet."""
         self.unfinished = len(self.choices)
         self.error: ApiError | None = None
+        self._unread = {place: len(reply.request.prompt) for place, reply in enumerate(replies[::n])}
+        self._load = Load()
         self._logprobs = 0
         self._interval = stream_interval
         self._changed: dict[Choice, None] = {}
         self._waiter: asyncio.Future[None] | None = None
 
+    def count_in(self, load: Load) -> None:
+        """Moves what is left of this job to other totals, which it then keeps up to date."""
+        tokens = sum(self._unread.values())
+        self._load.choices -= self.unfinished
+        self._load.tokens -= tokens
+        self._load = load
+        load.choices += self.unfinished
+        load.tokens += tokens
+
     def advanced(self, choice: Choice, tokens: int) -> None:
         reply = choice.reply
+        if self._unread:
+            self._load.tokens -= self._unread.pop(choice.index // self.n, 0)
         if reply.logprobs:
             self._logprobs += tokens * len(reply.logprobs[0].values)
             if self._logprobs > MAX_LOGPROBS:
                 self.fail(ApiError(400, "BadRequestError", TOO_MANY_LOGPROBS, "logprobs"))
         if reply.finish_reason:
             self.unfinished -= 1
+            self._load.choices -= 1
         if self._interval is None:
             if not self.unfinished:
                 self._wake()

@@ -14,6 +14,7 @@ import uvloop
 from isoserve.config import Config, ServerConfig
 from isoserve.engine.process import EngineProcess
 from isoserve.errors import SetupError
+from isoserve.server.admission import bounded
 from isoserve.server.app import create_app
 from isoserve.server.listener import cannot_listen
 from isoserve.server.service import Service
@@ -26,6 +27,7 @@ logger = logging.getLogger("isoserve")
 
 def run(config: Config, listener: socket.socket, loading: list[EngineProcess]) -> None:
     _check_tls(config.server)
+    config = bounded(config)
     engines = engines_for(config, loading)
     # uvicorn drains, then raises the signal again. Leave through the clean-up, not around it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -7,6 +7,7 @@ from typing import Any
 from isoserve.config import Config, served_names
 from isoserve.errors import RequestError
 from isoserve.server.adapters import Adapter
+from isoserve.server.admission import Queue
 from isoserve.server.client import EngineClient
 from isoserve.server.grammars import Grammars
 from isoserve.server.job import ApiError
@@ -31,6 +32,10 @@ class Service:
     processor: Processor
     client: EngineClient
     metrics: Metrics
+
+    @cached_property
+    def queue(self) -> Queue:
+        return Queue(self.config.server)
 
     @cached_property
     def grammars(self) -> Grammars:
