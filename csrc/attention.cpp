@@ -82,11 +82,13 @@ template <int Rows>
 INLINE void exponentiate(float* scores, int pages, float* partials, int stride, int stripe) {
   float* end = scores + pages * kPageScores;
   F peaks[Rows];
-  UNROLL for (F& peak : peaks) peak = splat(-kInfinity);
-  for (float* page = scores; page != end; page += kPageScores)
-    UNROLL for (int i = 0; i < Rows * kPageColumns; ++i)
+  UNROLL for (F& peak : peaks)
+    peak = splat(-kInfinity);
+  for (float* page = scores; page != end; page += kPageScores) UNROLL
+    for (int i = 0; i < Rows * kPageColumns; ++i)
       peaks[i / kPageColumns] = max(peaks[i / kPageColumns], load<F>(page + i * kLanes));
-  UNROLL for (F& peak : peaks) peak = splat(largest(peak));
+  UNROLL for (F& peak : peaks)
+    peak = splat(largest(peak));
   RowSum totals[Rows];
   for (float* page = scores; page != end; page += kPageScores) {
     UNROLL for (int i = 0; i < Rows * kPageColumns; ++i) {
@@ -117,9 +119,10 @@ void score_latents(const Stretch& stretch, int rows, const float* queries, float
   for (int index = stretch.before(ceil_div(stretch.from, kPageTokens)); index < end; index += 2) {
     int count = std::min(2, end - index);
     for (int i = 0; i < count; ++i)
-      transpose_latents<dtype>(stretch.head.keys(stretch.table[stretch.page(index + i)]), stretch.upcoming(index + i), stretch.head_size, reinterpret_cast<F*>(copies.head.keys(i)));
+      transpose_latents<dtype>(stretch.head.keys(stretch.table[stretch.page(index + i)]), stretch.upcoming(index + i),
+                               stretch.head_size, reinterpret_cast<F*>(copies.head.keys(i)));
     copies.to = (copies.page(count - 1) + 1) * kPageTokens;
-    kScorers<kKeys>[rows - 1](copies, queries, scale, scores + index * kPageScores);
+    kScorers<kKeys>[rows - 1](copies, queries, scale, scores + index* kPageScores);
   }
 }
 
@@ -133,8 +136,10 @@ struct CacheKernels {
 };
 
 template <Dtype dtype>
-constexpr CacheKernels kKernelsOf = {store_token<dtype>, interleave_query<dtype>, score_latents<dtype>, kScorers<dtype>, kWeighers<dtype>};
-constexpr CacheKernels kCacheKernels[] = {kKernelsOf<Dtype::kFloat32>, kKernelsOf<Dtype::kFloat16>, kKernelsOf<Dtype::kBfloat16>, kKernelsOf<Dtype::kFloat8>};
+constexpr CacheKernels kKernelsOf = {store_token<dtype>, interleave_query<dtype>, score_latents<dtype>, kScorers<dtype>,
+                                     kWeighers<dtype>};
+constexpr CacheKernels kCacheKernels[] = {kKernelsOf<Dtype::kFloat32>, kKernelsOf<Dtype::kFloat16>,
+                                          kKernelsOf<Dtype::kBfloat16>, kKernelsOf<Dtype::kFloat8>};
 
 void store_rows(const Attention& op, Device& device, const Batch& batch) {
   int rows = int(batch.rows.size()),
@@ -146,7 +151,8 @@ void store_rows(const Attention& op, Device& device, const Batch& batch) {
       const Row& row = batch.rows[r];
       if (!op.cache->holds(row.position / kPageTokens)) continue;
       int page = row.pages[row.position / kPageTokens];
-      kCacheKernels[int(op.cache->dtype)].store(op, r, task / runs, pages.keys(page), pages.values(page), row.position % kPageTokens, spare);
+      kCacheKernels[int(op.cache->dtype)].store(op, r, task / runs, pages.keys(page), pages.values(page),
+                                                row.position % kPageTokens, spare);
     }
   });
 }
@@ -192,9 +198,16 @@ struct Task {
     return partials;
   }
 
-  void attend_tile(const AttentionPlan::Tile& tile, const HeadPages& pages, int stripe, const float* queries, float* scores,
-                   float* partials, float* spare) const {
-    Stretch stretch = {.head = pages, .table = nullptr, .stripe = stripe, .from = 0, .to = 0, .head_size = size, .value_size = value_size, .cached = tile.first > first_query && plan.queries[tile.first].shared > kStripes * kPageTokens};
+  void attend_tile(const AttentionPlan::Tile& tile, const HeadPages& pages, int stripe, const float* queries,
+                   float* scores, float* partials, float* spare) const {
+    Stretch stretch = {.head = pages,
+                       .table = nullptr,
+                       .stripe = stripe,
+                       .from = 0,
+                       .to = 0,
+                       .head_size = size,
+                       .value_size = value_size,
+                       .cached = tile.first > first_query && plan.queries[tile.first].shared > kStripes * kPageTokens};
     auto each_segment = [&](auto visit) INLINED {
       for (int i = tile.first_segment; i < tile.end_segment; ++i) {
         const auto& segment = plan.segments[i];
@@ -202,12 +215,15 @@ struct Task {
         visit(segment, stretch.before(segment.from / kPageTokens) < stretch.before(ceil_div(segment.to, kPageTokens)));
       }
     };
-    auto values_of = [&](int r) { return partials_of(partials, tile.first + r).values() + stripe * round_up(value_size, kGroup); };
+    auto values_of = [&](int r) {
+      return partials_of(partials, tile.first + r).values() + stripe * round_up(value_size, kGroup);
+    };
     each_segment([&](const auto& segment, bool in_stripe) {
       if (!in_stripe) return;
       if (segment.opens) stretch.from -= stretch.from % kPageTokens;
       float scale = op.scale * op.key_scale * op.cache->gain(), *own = scores + segment.first * kPageTokens;
-      if (op.cache->latent) kernels.score_latent(stretch, segment.count, queries + 2 * segment.first, scale, own, spare);
+      if (op.cache->latent)
+        kernels.score_latent(stretch, segment.count, queries + 2 * segment.first, scale, own, spare);
       else kernels.scorers[segment.count - 1](stretch, queries + 2 * segment.first, scale, own);
     });
     // Each query's pages in this stripe, from the first to the end.
@@ -219,7 +235,8 @@ struct Task {
       if (int(last % kStripes) == stripe)
         hide_tail(scores + last / kStripes * kPageScores + r * kPageTokens, visible - last * kPageTokens);
       if (!hidden) continue;
-      if (int(first % kStripes) == stripe) hide_head(scores + first / kStripes * kPageScores + r * kPageTokens, hidden - first * kPageTokens);
+      if (int(first % kStripes) == stripe)
+        hide_head(scores + first / kStripes * kPageScores + r * kPageTokens, hidden - first * kPageTokens);
       // Only a segment from position 0 starts its own chains.
       std::fill_n(values_of(r), round_up(value_size, kGroup), 0.0f);
     }
@@ -227,14 +244,17 @@ struct Task {
     for (int r = 0, together; r < tile.count; r += together) {
       together = kLanes == 16 && r + 3 <= tile.count && seen[r + 1] == seen[r] && seen[r + 2] == seen[r] ? 3 : 1;
       auto [first, end] = seen[r];
-      float *own = partials + (tile.first + r - first_query) * stride, *from = scores + first * kPageScores + r * kPageTokens;
+      float *own = partials + (tile.first + r - first_query) * stride,
+            *from = scores + first * kPageScores + r * kPageTokens;
       if (first == end) continue;
       if (together == 3) exponentiate<3>(from, end - first, own, stride, stripe);
       else exponentiate<1>(from, end - first, own, stride, stripe);
     }
     each_segment([&](const auto& segment, bool in_stripe) {
       // A query's first segment also starts its chains, which a later one may need.
-      if (in_stripe || !segment.from) kernels.weighers[segment.count - 1](stretch, scores + segment.first * kPageTokens, values_of(segment.first), stride);
+      if (in_stripe || !segment.from)
+        kernels.weighers[segment.count - 1](stretch, scores + segment.first * kPageTokens, values_of(segment.first),
+                                            stride);
     });
   }
 
@@ -245,7 +265,8 @@ struct Task {
       const auto& query = plan.queries[q];
       Partials& partials = partials_of(all, q);
       unsigned used = stripes_of(query.hidden, query.visible) & held;
-      float* out = op.output.row(query.output) + (first_head + query.head) * (cache.parts > 1 ? piece_width(cache) : value_size);
+      float* out =
+          op.output.row(query.output) + (first_head + query.head) * (cache.parts > 1 ? piece_width(cache) : value_size);
       if (!used) continue;
       int stripe = merge(partials, used, value_size), padded = round_up(value_size, kGroup);
       float* values = partials.values() + stripe * padded;

@@ -47,11 +47,14 @@ void transpose_latents(const char* page, const char* ahead, int head_size, F* ke
   for (int at = 0; at < token_bytes; at += kStep, keys += kPageTokens) {
     for (int column = 0; column < kPageColumns; ++column) {
       F block[kLanes];
-  UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load_wide<dtype>(page + (column * kLanes + i) * token_bytes + at);
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        block[i] = load_wide<dtype>(page + (column * kLanes + i) * token_bytes + at);
       transpose(block);
-      UNROLL for (int i = 0; i < kLanes; ++i) keys[i * kPageColumns + column] = block[i];
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        keys[i * kPageColumns + column] = block[i];
     }
-    UNROLL for (int i = 0; i < kPageTokens * kStep; i += kLineBytes) prefetch(ahead + at * kPageTokens + i);
+    UNROLL for (int i = 0; i < kPageTokens * kStep; i += kLineBytes)
+      prefetch(ahead + at * kPageTokens + i);
   }
 }
 
@@ -73,8 +76,8 @@ INLINE void score_columns(const Stretch& stretch, int first, int end_page, const
   }
   F sums[Rows][Columns] = {};
   for (int pair = 0; pair < stretch.head_size / 2; ++pair, query += 2 * kTileRows) {
-    UNROLL for (int c = 0; c < Columns; ++c)
-      UNROLL for (int i = 0; Fetches && i < kFetchBytes; i += kLineBytes) prefetch(ahead[c] + pair * kFetchBytes + i);
+    UNROLL for (int c = 0; c < Columns; ++c) UNROLL
+      for (int i = 0; Fetches && i < kFetchBytes; i += kLineBytes) prefetch(ahead[c] + pair * kFetchBytes + i);
     constexpr bool kPairs = kPairDot && dtype == Dtype::kBfloat16;
     UNROLL for (int step = 0; step < (kPairs ? 1 : 2); ++step) {
       F key[Columns];
@@ -84,12 +87,14 @@ INLINE void score_columns(const Stretch& stretch, int first, int end_page, const
         else if constexpr (dtype == Dtype::kBfloat16) key[c] = step ? even_of(load<U>(at)) : odd_of(load<U>(at));
         else key[c] = load_wide<dtype>(at + step * kPairBytes / 2);
       }
-      UNROLL for (int r = 0; r < Rows; ++r) accumulate_row<kPairs>(r, sums[r], key, query[2 * r + step]);
+      UNROLL for (int r = 0; r < Rows; ++r)
+        accumulate_row<kPairs>(r, sums[r], key, query[2 * r + step]);
     }
   }
   UNROLL for (int c = 0; c < Columns; ++c) {
     float* out = scores + (first + c) / kPageColumns * kPageScores + (first + c) % kPageColumns * kLanes;
-    UNROLL for (int r = 0; r < Rows; ++r) store(out + r * kPageTokens, sums[r][c] * scale);
+    UNROLL for (int r = 0; r < Rows; ++r)
+      store(out + r * kPageTokens, sums[r][c] * scale);
   }
 }
 
@@ -111,9 +116,8 @@ template <Dtype dtype, int Rows, int Vectors>
 INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* weights, float* out, int stride) {
   int token_bytes = round_up(stretch.head_size, kGroup) * size_of(dtype);
   F sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < Vectors; ++v)
-      sums[r][v] = stretch.from ? load<F>(out + r * stride + first + v * kLanes) : F{};
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = stretch.from ? load<F>(out + r * stride + first + v * kLanes) : F{};
   int end = stretch.before(ceil_div(stretch.to, kPageTokens));
   for (int index = stretch.before(stretch.from / kPageTokens); index < end; ++index) {
     int page = stretch.page(index), token = std::max(0, stretch.from - page * kPageTokens);
@@ -123,18 +127,20 @@ INLINE void weigh_dimensions(const Stretch& stretch, int first, const float* wei
     auto add_token = [&]() INLINED {
       F value[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        if constexpr (dtype == Dtype::kBfloat16) value[v] = v % 2 ? odd_of(load<U>(at + v / 2 * kVectorBytes)) : even_of(load<U>(at + v / 2 * kVectorBytes));
+        if constexpr (dtype == Dtype::kBfloat16)
+          value[v] = v % 2 ? odd_of(load<U>(at + v / 2 * kVectorBytes)) : even_of(load<U>(at + v / 2 * kVectorBytes));
         else value[v] = load_wide<dtype>(at + v * kLanes * size_of(dtype));
       }
-      UNROLL for (int r = 0; r < Rows; ++r) accumulate_row<false>(r, sums[r], value, weight[r * kPageTokens]);
+      UNROLL for (int r = 0; r < Rows; ++r)
+        accumulate_row<false>(r, sums[r], value, weight[r * kPageTokens]);
       ++weight, at += token_bytes;
     };
     if constexpr (Rows == kTileRows)
       for (; token + 4 <= last; token += 4) add_token(), add_token(), add_token(), add_token();
     for (; token < last; ++token) add_token();
   }
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < Vectors; ++v) store(out + r * stride + first + v * kLanes, sums[r][v]);
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out + r * stride + first + v * kLanes, sums[r][v]);
 }
 
 // Adds each position's weighted value to the rows of `out`, in rising order.

@@ -144,8 +144,10 @@ void interleave(const float* x, const Matrix& matrix, char* tile, int row, int h
     if (rounds) values = round_to_bfloat16(values);
     if (pairs) {
       using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
-      auto narrow = std::bit_cast<std::array<uint64_t, kLanes / kBlock>>(__builtin_convertvector(U(values) >> 16, Halves));
-      UNROLL for (uint64_t block : narrow) store(out, block), out += height * bytes;
+      auto narrow =
+          std::bit_cast<std::array<uint64_t, kLanes / kBlock>>(__builtin_convertvector(U(values) >> 16, Halves));
+      UNROLL for (uint64_t block : narrow)
+        store(out, block), out += height * bytes;
     } else {
       if (rounds) values = exchange<1>(values);
       UNROLL for (int i = 0; i < kLanes; i += kBlock)
@@ -168,7 +170,8 @@ void finish(const Product& op, const F* sums, int panel, int first_row, int rows
   const Matrix& matrix = *op.matrix;
   const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[size_t(panel) * kPanel];
   Gate gate = matrix.gate;
-  int width = matrix.gated() ? kLanes : kPanel, column = panel * width, count = std::min(width, matrix.outputs - column);
+  int width = matrix.gated() ? kLanes : kPanel, column = panel * width,
+      count = std::min(width, matrix.outputs - column);
   if (count <= 0) return;
   size_t stride = op.output.stride, residual_stride = op.residual.stride;
   float* out = op.output.row(first_row) + column;
@@ -178,9 +181,11 @@ void finish(const Product& op, const F* sums, int panel, int first_row, int rows
     F left = sums[2 * r], right = sums[2 * r + 1];
     if (bias) left += load<F>(bias), right += load<F>(bias + kLanes);
     if (additions && additions[r])
-      left += load<F>(additions[r] + column), right += load<F>(additions[r] + column + (matrix.gated() ? matrix.outputs : kLanes));
+      left += load<F>(additions[r] + column),
+          right += load<F>(additions[r] + column + (matrix.gated() ? matrix.outputs : kLanes));
     if (gate != Gate::kNone) left = (gate == Gate::kSilu ? silu(left) : gelu(left)) * right;
-    if (residual) left += load<F>(residual + r * residual_stride), right += load<F>(residual + r * residual_stride + kLanes);
+    if (residual)
+      left += load<F>(residual + r * residual_stride), right += load<F>(residual + r * residual_stride + kLanes);
     if (count == width) {
       store(out, left);
       if (gate == Gate::kNone) store(out + kLanes, right);
@@ -206,7 +211,7 @@ void prefetch_outputs(const Product& op, int panel, int first_row, int rows) {
 // `tiles` holds the first row of each of the band's tiles, then its end. `upcoming` holds the starts of the
 // panels that this thread expects to read next.
 void run_column(const Product& op, const Split& split, std::span<const int> tiles, int first_panel,
-              std::span<const char* const> upcoming, size_t ahead_step, const char* inputs, Scratch& scratch) {
+                std::span<const char* const> upcoming, size_t ahead_step, const char* inputs, Scratch& scratch) {
   const Matrix& matrix = *op.matrix;
   const Kernels& kernels = split.kernels;
   int panels = std::min(split.column_panels, matrix.panels() - first_panel), all_groups = matrix.groups();
@@ -220,16 +225,20 @@ void run_column(const Product& op, const Split& split, std::span<const int> tile
     cursors[p].ahead_step = ahead_step;
   }
   // The first pass takes the remainder, or all but the last pass if nothing has to stay in the cache.
-  int groups = !followers && (rows < kSharingRows || rows > kLeadRows) && all_groups > pass_groups ? all_groups - pass_groups : (all_groups - 1) % pass_groups + 1;
+  int groups = !followers && (rows < kSharingRows || rows > kLeadRows) && all_groups > pass_groups
+                   ? all_groups - pass_groups
+                   : (all_groups - 1) % pass_groups + 1;
   for (int group = 0; group < all_groups; group += std::exchange(groups, pass_groups)) {
     bool last = group + groups == all_groups;
     for (int p = 0; p < panels; ++p)
-      cursors[p].ahead = last ? upcoming[std::min<size_t>(p, upcoming.size() - 1)] : cursors[p].at + pass_groups * split.group_bytes;
+      cursors[p].ahead =
+          last ? upcoming[std::min<size_t>(p, upcoming.size() - 1)] : cursors[p].at + pass_groups * split.group_bytes;
     for (int p = 0; p < panels; p += split.tile_panels) {
       const char *at = cursors[p].at, *mark = cursors[p].mark, *entry = cursors[p].entry;
       for (int tile = 0; tile <= followers; ++tile) {
         int row = tiles[tile], height = tiles[tile + 1] - row;
-        Pass pass = {.coding = &matrix, .inputs = inputs + row * split.row_bytes + group * height * kernels.input_bytes,
+        Pass pass = {.coding = &matrix,
+                     .inputs = inputs + row * split.row_bytes + group * height * kernels.input_bytes,
                      .groups = groups,
                      .sums = sums + 2 * (p * rows + row - tiles[0]),
                      .stride = 2 * rows,
@@ -262,8 +271,11 @@ void copy_lane(const Matrix& matrix, int panel, int side, int lane, float* to) {
       auto [scales, zeros] = read_group_scales<format>(cursor.entry, matrix.scale_bytes());
       const char* at = cursor.at + 4 * lane;
       for (int k = 0; k < kGroup; ++k) {
-        int code = has_nibbles(format) ? at[k / 4 * kVectorBytes + k % 4] >> 4 * side & 15 : at[(k / 4 * 2 + side) * kVectorBytes + k % 4];
-        float level = format == Format::kInt4 ? code - zeros[side][lane] : int8_t((has_table(format) ? matrix.int_table[code] : code) - kInt8Offset);
+        int code = has_nibbles(format) ? at[k / 4 * kVectorBytes + k % 4] >> 4 * side & 15
+                                       : at[(k / 4 * 2 + side) * kVectorBytes + k % 4];
+        float level = format == Format::kInt4
+                          ? code - zeros[side][lane]
+                          : int8_t((has_table(format) ? matrix.int_table[code] : code) - kInt8Offset);
         *to++ = level * scales[side][lane];
       }
     }
@@ -286,7 +298,7 @@ struct Plan {
 };
 
 // The plan that holds a tile or a task of the job.
-template <int Plan::*First>
+template <int Plan::* First>
 const Plan& plan_of(const std::vector<Plan>& plans, int index) {
   return *(std::ranges::upper_bound(plans, index, {}, First) - 1);
 }
@@ -300,11 +312,13 @@ void run_task(const Plan& plan, int task, std::span<const char* const> upcoming,
   // The tiles of a pass share out the prefetching, so memory stays busy while they compute.
   unsigned prefetches = split.kernels.leader_prefetches + (tiles.size() - 2) * split.kernels.follower_prefetches;
   size_t ahead_step = (split.group_bytes + prefetches / 2) / prefetches;
-  int panel = split.first_panel(task), end = std::min(panel + split.task_columns * split.column_panels, matrix.panels());
+  int panel = split.first_panel(task),
+      end = std::min(panel + split.task_columns * split.column_panels, matrix.panels());
   prefetch(matrix.starts.data() + end + kLineBytes / sizeof(char*));
   for (int later; panel < end; panel = later) {
     later = panel + split.column_panels;
-    run_column(plan.op, split, tiles, panel, later < end ? std::span(matrix.starts).subspan(later) : upcoming, ahead_step, inputs + plan.first_input, scratch);
+    run_column(plan.op, split, tiles, panel, later < end ? std::span(matrix.starts).subspan(later) : upcoming,
+               ahead_step, inputs + plan.first_input, scratch);
   }
 }
 
@@ -330,9 +344,11 @@ void multiply(Device& device, std::span<const Product> products, const Matrix& n
   pool.run(tiles, [&](int tile, int thread) {
     const Plan& plan = plan_of<&Plan::first_tile>(plans, tile);
     float* spare = device.local[thread].get<float>(2 * plan.op.matrix->groups() * kGroup);
-    int first = plan.tiling.tiles[tile - plan.first_tile], height = plan.tiling.tiles[tile - plan.first_tile + 1] - first;
+    int first = plan.tiling.tiles[tile - plan.first_tile],
+        height = plan.tiling.tiles[tile - plan.first_tile + 1] - first;
     for (int r = 0; r < height; ++r)
-      interleave(input_row(plan.op, first + r, spare), *plan.op.matrix, inputs + plan.first_input + first * plan.split.row_bytes, r, height);
+      interleave(input_row(plan.op, first + r, spare), *plan.op.matrix,
+                 inputs + plan.first_input + first * plan.split.row_bytes, r, height);
   });
   Split following(next, plans[0].op.rows, pool.threads());
   pool.run(tasks, [&](int task, int thread) {
@@ -351,7 +367,8 @@ void multiply(Device& device, std::span<const Product> products, const Matrix& n
 void copy_output(const Matrix& matrix, int output, float* to) {
   constexpr decltype(&copy_lane<Format::kInt8>) kCopiers[] = {
       copy_lane<Format::kFloat32>,    copy_lane<Format::kFloat16>, copy_lane<Format::kBfloat16>,
-      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>, copy_lane<Format::kFloat8>, copy_lane<Format::kTable>, copy_lane<Format::kIntTable>};
+      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>,
+      copy_lane<Format::kFloat8>,     copy_lane<Format::kTable>,   copy_lane<Format::kIntTable>};
   kCopiers[int(matrix.format)](matrix, output / kPanel, output / kLanes % 2, output % kLanes, to);
 }
 

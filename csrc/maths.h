@@ -80,8 +80,8 @@ struct RowSum {
   F part[kSumVectors] = {};
 
   INLINE float total() {
-    UNROLL for (int half = kSumVectors / 2; half > 0; half /= 2)
-      UNROLL for (int i = 0; i < half; ++i) part[i] += part[i + half];
+    UNROLL for (int half = kSumVectors / 2; half > 0; half /= 2) UNROLL
+      for (int i = 0; i < half; ++i) part[i] += part[i + half];
     return fold(part[0], [](F a, F b) { return a + b; });
   }
 };

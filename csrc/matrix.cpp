@@ -41,7 +41,8 @@ void transpose(const PanelRows& panel, int element_bits, T* out) {
         int left = bytes - first * int(sizeof(T));
         if (row && left > 0) memcpy(run, row + first * sizeof(T), left);
       }
-  UNROLL for (int k = 0; k < kRun; ++k) out[(first + k) * kPanel + lane] = run[k];
+      UNROLL for (int k = 0; k < kRun; ++k)
+        out[(first + k) * kPanel + lane] = run[k];
     }
   }
 }
@@ -50,7 +51,8 @@ size_t compress(const char* plain, int blocks, char* out, char* spare) {
   constexpr int kPlainBytes = 4 * kVectorBytes;
   // Two tallies, so that a run of equal bytes doesn't wait on one counter. Half of the weights suffice.
   uint32_t counts[2][256] = {};
-  for (int i = 0; i < blocks * kPlainBytes; i += 8) ++counts[0][uint8_t(plain[i + 1])], ++counts[1][uint8_t(plain[i + 7])];
+  for (int i = 0; i < blocks * kPlainBytes; i += 8)
+    ++counts[0][uint8_t(plain[i + 1])], ++counts[1][uint8_t(plain[i + 7])];
   uint32_t order[256];
   for (int i = 0; i < 256; ++i) order[i] = (counts[0][i] + counts[1][i]) << 8 | i;
   std::nth_element(order, order + 16, order + 256, std::greater());
@@ -102,7 +104,8 @@ void pack_codes(const PanelRows& panel, const Coding& coding, char* out, U* word
     for (int lane = 0; group % coding.span == 0 && lane < kPanel; ++lane, out += 4) {
       const Source& row = panel.rows[lane];
       float scale = row.data ? row.scales[group / coding.span] * coding.gain : 0;
-      store(out, (std::bit_cast<uint32_t>(scale) & ~coding.zero_bits) | (row.zeros ? row.zeros[group / coding.span] & kZeroBits : 0));
+      store(out, (std::bit_cast<uint32_t>(scale) & ~coding.zero_bits) |
+                     (row.zeros ? row.zeros[group / coding.span] & kZeroBits : 0));
     }
     for (char* end = out + group_bytes(format); out != end; out += 2 * kVectorBytes, words += 2) {
       U left = words[0], right = words[1];
@@ -172,7 +175,8 @@ void drop_pages(const char* from, size_t bytes) {
 
 }  // namespace
 
-Matrix::Matrix(Device& device, Arena& arena, std::span<const Source> sources, int inputs, const Coding& coding, Gate gate)
+Matrix::Matrix(Device& device, Arena& arena, std::span<const Source> sources, int inputs, const Coding& coding,
+               Gate gate)
     : Coding(coding), gate(gate), inputs(inputs), outputs(0) {
   for (const Source& source : sources) outputs += source.rows;
   if (gated()) outputs /= 2;
@@ -200,7 +204,8 @@ Matrix::Matrix(Device& device, Arena& arena, std::span<const Source> sources, in
     device.pool.run(panels, [&](int task, int) {
       memcpy(const_cast<char*>(starts[first + task]), aside + task * room, sizes[task]);
     });
-    size_t read = std::min((first + panels) * (gated() ? kLanes : kPanel), sources[0].rows) * row_bytes(sources[0], inputs);
+    size_t read =
+        std::min((first + panels) * (gated() ? kLanes : kPanel), sources[0].rows) * row_bytes(sources[0], inputs);
     if (sources[0].mapped && read - dropped > kResidentBytes) drop_pages(sources[0].data, dropped = read);
   }
   arena.keep(bytes());

@@ -30,7 +30,7 @@ struct Norm {
     if (!width) return x;
     RowSum squares;
     for (int k = 0; k < padded; k += kSumLanes) {
-    UNROLL for (int i = 0; i < kSumVectors; ++i) {
+      UNROLL for (int i = 0; i < kSumVectors; ++i) {
         F values = load<F>(x + k + i * kLanes);
         squares.part[i] = fma(values, values, squares.part[i]);
       }

@@ -90,7 +90,8 @@ float encode_span(const float* weights, int count, const Coding& coding, uint8_t
   for (int k = 0; k < count; k += kLanes) {
     F scaled = load<F>(weights + k) * inverse;
     I nearest = {};
-  UNROLL for (int i = 0; i < 15; ++i) nearest -= scaled > (levels[i] + levels[i + 1]) / 2;
+    UNROLL for (int i = 0; i < 15; ++i)
+      nearest -= scaled > (levels[i] + levels[i + 1]) / 2;
     store_bytes(codes + k, nearest);
   }
   return size;
@@ -110,7 +111,8 @@ void quantize_floats(PanelRows& panel, const Coding& coding, float* spare) {
     if (!row.data) continue;
     widen(row.data, row.dtype, panel.inputs, weights, 1);
     std::fill(weights + panel.inputs, weights + padded, 0.0f);
-    for (int k = 0; k < padded; k += span) scales[k / span] = encode_span(weights + k, std::min(span, padded - k), coding, codes + k);
+    for (int k = 0; k < padded; k += span)
+      scales[k / span] = encode_span(weights + k, std::min(span, padded - k), coding, codes + k);
     if (has_nibbles(coding.format)) {
       for (int k = 0; k < padded; k += 2 * kLanes) {
         using Pairs = uint16_t __attribute__((vector_size(2 * kLanes)));

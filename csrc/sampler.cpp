@@ -40,7 +40,8 @@ struct Scores {
     std::fill(data + size, data + padded, data[0]);
     F top[2] = {at(0), at(0)};
     I sizes = {};
-    for (int i = 0; i < padded; i += 2 * kLanes) UNROLL for (int j = 0; j < 2; ++j)
+    for (int i = 0; i < padded; i += 2 * kLanes) UNROLL
+      for (int j = 0; j < 2; ++j)
         top[j] = max(top[j], at(i + j * kLanes)), sizes = max(sizes, I(abs(at(i + j * kLanes))));
     std::fill(data + size, data + padded, -kInfinity);
     if (largest(sizes) >= std::bit_cast<int32_t>(kInfinity)) return {};
@@ -84,8 +85,8 @@ struct Scores {
 
   float log_total(float peak) const {
     RowSum sum;
-    for (int i = 0; i < padded; i += kSumLanes)
-      UNROLL for (int j = 0; j < kSumVectors; ++j) sum.part[j] += exp(at(i + j * kLanes) - peak);
+    for (int i = 0; i < padded; i += kSumLanes) UNROLL
+      for (int j = 0; j < kSumVectors; ++j) sum.part[j] += exp(at(i + j * kLanes) - peak);
     return log(sum.total());
   }
 };
@@ -95,8 +96,9 @@ float finite(float value) { return std::clamp(value, -kLargest, kLargest); }
 float factor(double value) { return float(std::clamp(value, 1e-30, 1e30)); }
 
 bool has_edits(const Sampler& s, int length) {
-  return !s.grammar_masks.empty() || !s.history.empty() || s.allowed_tokens || !s.bad_words.empty() || length - s.prompt_length < s.min_tokens || !s.logit_bias.empty() ||
-         s.repetition_penalty != 1 || s.frequency_penalty != 0 || s.presence_penalty != 0;
+  return !s.grammar_masks.empty() || !s.history.empty() || s.allowed_tokens || !s.bad_words.empty() ||
+         length - s.prompt_length < s.min_tokens || !s.logit_bias.empty() || s.repetition_penalty != 1 ||
+         s.frequency_penalty != 0 || s.presence_penalty != 0;
 }
 
 // Edits keep every logit finite, so that only a mask can rule a token out. `counts` needn't be clear.
@@ -262,7 +264,8 @@ struct Draw {
     float shift = sampler.report_logits ? 0 : peak;
     for (int id = 0; id < logits.size; ++id) {
       float logit = logits.data[id];
-      bool kept = logit > -kInfinity && logit >= least_logit && weights.data[id] >= float(sampler.min_p) && in_nucleus(id);
+      bool kept =
+          logit > -kInfinity && logit >= least_logit && weights.data[id] >= float(sampler.min_p) && in_nucleus(id);
       logits.data[id] = kept ? finite((logit - shift) / temperature) : -kInfinity;
     }
   }

@@ -111,7 +111,8 @@ INLINE I truncate(F a) { return __builtin_convertvector(a, I); }
 
 INLINE I lane_numbers() {
   I numbers = {};
-  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    numbers[i] = i;
   return numbers;
 }
 
@@ -120,7 +121,8 @@ template <int Distance, class T>
 INLINE T exchange(T a) {
 #if defined(__clang__)
   T result = {};
-  UNROLL for (int i = 0; i < kLanes; ++i) result[i] = a[i ^ Distance];
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    result[i] = a[i ^ Distance];
   return result;
 #else
   return __builtin_shuffle(a, lane_numbers() ^ Distance);
@@ -141,7 +143,8 @@ INLINE void transpose(F (&rows)[kLanes]) {
       zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], kEach);
       zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], kEach);
     }
-    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      rows[i] = zipped[i];
   }
 }
 
@@ -260,7 +263,8 @@ struct Table {
 #if defined(ISOSERVE_AVX512)
     return _mm512_permutexvar_ps(Native(at), part[0]);
 #elif defined(ISOSERVE_AVX2)
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(part[0], Native(at)), _mm256_permutevar8x32_ps(part[1], Native(at)), F(at << 28));
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(part[0], Native(at)),
+                            _mm256_permutevar8x32_ps(part[1], Native(at)), F(at << 28));
 #elif defined(ISOSERVE_NEON)
     return F(vqtbl4q_u8(load<uint8x16x4_t>(part), Bytes((at & 15) * 0x04040404 + 0x03020100)));
 #else
@@ -296,7 +300,8 @@ INLINE void accumulate_row([[maybe_unused]] int row, F (&sums)[Count], const F (
   if constexpr (Count == 2) {
     F inputs;
     asm("vbroadcastss %5, %2; vfmadd231ps %2, %3, %0; vfmadd231ps %2, %4, %1"
-        : "+v"(sums[0]), "+v"(sums[1]), "=&v"(inputs) : "v"(weights[0]), "v"(weights[1]), "m"(input));
+        : "+v"(sums[0]), "+v"(sums[1]), "=&v"(inputs)
+        : "v"(weights[0]), "v"(weights[1]), "m"(input));
     return;
   }
 #endif
@@ -382,7 +387,8 @@ INLINE I quad_dot(U weights, U inputs, I sum) {
 #elif defined(ISOSERVE_NEON)
   return vdotq_s32(sum, int8x16_t(weights), int8x16_t(inputs));
 #else
-  UNROLL for (int i = 0; i < 4; ++i) sum += I(weights >> 8 * i & 255) * (I(inputs << (24 - 8 * i)) >> 24);
+  UNROLL for (int i = 0; i < 4; ++i)
+    sum += I(weights >> 8 * i & 255) * (I(inputs << (24 - 8 * i)) >> 24);
   return sum;
 #endif
 }

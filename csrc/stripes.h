@@ -18,7 +18,8 @@ struct alignas(kLineBytes) Partials {
 inline int merge(Partials& partials, unsigned used, int size) {
   int padded = round_up(size, kGroup), count = 0, holders[kStripes], pairs[2 * kStripes];
   float *maxima = partials.maxima, *values = partials.values();
-  UNROLL for (int stripe = 0; stripe < kStripes; ++stripe) holders[stripe] = used >> stripe & 1 ? stripe : -1;
+  UNROLL for (int stripe = 0; stripe < kStripes; ++stripe)
+    holders[stripe] = used >> stripe & 1 ? stripe : -1;
   // The factors depend only on the maxima, so one pass of exp gives them all.
   float factors[2 * kStripes] = {};
   UNROLL for (int half = kStripes / 2; half > 0; half /= 2) {
@@ -37,7 +38,8 @@ inline int merge(Partials& partials, unsigned used, int size) {
     F left = splat(factors[pair]), right = splat(factors[pair + 1]);
     partials.sums[a] = fma(splat(partials.sums[b]), right, partials.sums[a] * left)[0];
     for (int i = 0; i < round_up(size, 2 * kLanes); i += kLanes)
-      store(values + a * padded + i, fma(load<F>(values + b * padded + i), right, load<F>(values + a * padded + i) * left));
+      store(values + a * padded + i,
+            fma(load<F>(values + b * padded + i), right, load<F>(values + a * padded + i) * left));
   }
   return holders[0];
 }

@@ -28,7 +28,8 @@ struct Cursor {
 
   template <int Count>
   INLINE void prefetch_some() {
-    UNROLL for (int i = 0; i < Count; ++i) prefetch(ahead + i * kLineBytes);
+    UNROLL for (int i = 0; i < Count; ++i)
+      prefetch(ahead + i * kLineBytes);
     ahead += Count * ahead_step;
   }
 };
@@ -78,7 +79,8 @@ struct Reader {
 
   INLINE void read_scales() {
     UNROLL for (int side = 0; side < 2; ++side) {
-      U word = load<U>(cursor.entry + side * kVectorBytes), zero = word & (format == Format::kTable ? coding->zero_bits : 0);
+      U word = load<U>(cursor.entry + side * kVectorBytes),
+        zero = word & (format == Format::kTable ? coding->zero_bits : 0);
       scales[side] = F(word ^ zero), offsets[side] = -to_float(I(zero)) * scales[side];
     }
   }
@@ -101,23 +103,28 @@ struct Reader {
           pairs[2 * half] = zip_low(low, high), pairs[2 * half + 1] = zip_high(low, high);
         }
       } else {
-        UNROLL for (U& pair : pairs) pair = next<U>();
+        UNROLL for (U& pair : pairs)
+          pair = next<U>();
         if (format == Format::kCompressed) cursor.mark = cursor.panel + load<uint32_t>(cursor.entry += 4);
       }
       UNROLL for (int half = 0; half < 2; ++half) {
         U left = pairs[2 * half], right = pairs[2 * half + 1];
-        if constexpr (Split) use(2 * half, odd_of(left), odd_of(right)), use(2 * half + 1, even_of(left), even_of(right));
+        if constexpr (Split)
+          use(2 * half, odd_of(left), odd_of(right)), use(2 * half + 1, even_of(left), even_of(right));
         else use(half, F(left), F(right));
       }
     } else if constexpr (is_scaled_float(format)) {
-      if (__builtin_expect(cursor.at == cursor.mark, false)) cursor.enter_span(2 * kVectorBytes, coding->span * group_bytes(format)), read_scales();
+      if (__builtin_expect(cursor.at == cursor.mark, false))
+        cursor.enter_span(2 * kVectorBytes, coding->span * group_bytes(format)), read_scales();
       if constexpr (format == Format::kTable) {
         U nibbles = next<U>();
         UNROLL for (int step = 0; step < kBlock; ++step)
-          use(step, fma(levels[nibbles >> 8 * step], scales[0], offsets[0]), fma(levels[nibbles >> (8 * step + 4)], scales[1], offsets[1]));
+          use(step, fma(levels[nibbles >> 8 * step], scales[0], offsets[0]),
+              fma(levels[nibbles >> (8 * step + 4)], scales[1], offsets[1]));
       } else {
         Shorts halves[kBlock];
-        UNROLL for (int step = 0; step < kBlock; step += 2) float8_pairs_to_halves(next<Shorts>(), halves + step);
+        UNROLL for (int step = 0; step < kBlock; step += 2)
+          float8_pairs_to_halves(next<Shorts>(), halves + step);
         UNROLL for (int step = 0; step < kBlock; ++step) {
           auto* at = reinterpret_cast<const char*>(halves + step);
           use(step, load_halves(at) * scales[0], load_halves(at + kVectorBytes / 2) * scales[1]);
@@ -147,8 +154,8 @@ void float_tile(Cursor* cursors, const Pass& pass) {
   F sums[kPanels][Rows][2];
   UNROLL for (int p = 0; p < kPanels; ++p) {
     readers[p].open(cursors[p], *pass.coding);
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int side = 0; side < 2; ++side)
+    UNROLL for (int r = 0; r < Rows; ++r) UNROLL
+      for (int side = 0; side < 2; ++side)
         sums[p][r][side] = pass.fresh ? F{} : pass.sums[p * pass.stride + 2 * r + side];
   }
   F* unpacked = pass.unpacked;
@@ -167,8 +174,8 @@ void float_tile(Cursor* cursors, const Pass& pass) {
   int stride = pass.stride;
   UNROLL for (int p = 0; p < kPanels; ++p) {
     cursors[p] = readers[p].cursor;
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int side = 0; side < 2; ++side) out[p * stride + 2 * r + side] = sums[p][r][side];
+    UNROLL for (int r = 0; r < Rows; ++r) UNROLL
+      for (int side = 0; side < 2; ++side) out[p * stride + 2 * r + side] = sums[p][r][side];
   }
 }
 
@@ -208,12 +215,14 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
   int scale_bytes = pass.coding->scale_bytes(), span_bytes = pass.coding->span_bytes();
   Bytes table = load_table(pass.coding->int_table);
   F* __restrict sums = pass.sums;
-  if (pass.fresh) UNROLL for (int i = 0; i < 2 * Rows; ++i) sums[i] = F{};
+  if (pass.fresh) UNROLL
+    for (int i = 0; i < 2 * Rows; ++i) sums[i] = F{};
   auto* x = reinterpret_cast<const InputGroup*>(pass.inputs);
   for (auto* end = x + pass.groups * Rows; x != end; x += Rows, cursor.at += group_bytes(format)) {
     if (cursor.at == cursor.mark) cursor.enter_span(scale_bytes, span_bytes);
     I dots[Rows][2];
-    UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = I{} + (kBytes ? x[r].correction : 0);
+    UNROLL for (int r = 0; r < Rows; ++r)
+      dots[r][0] = dots[r][1] = I{} + (kBytes ? x[r].correction : 0);
     cursor.prefetch_some<kLines % kQuads>();
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       cursor.prefetch_some<kLines / kQuads>();
@@ -227,7 +236,8 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
       UNROLL for (int r = 0; r < Rows; ++r) {
         U inputs = U{} + load<uint32_t>(x[r].levels + 4 * quad);
         UNROLL for (int side = 0; side < 2; ++side) {
-          I dot = kBytes ? quad_dot(weights[side], inputs, dots[r][side]) : small_dot(weights[side], inputs, dots[r][side]);
+          I dot =
+              kBytes ? quad_dot(weights[side], inputs, dots[r][side]) : small_dot(weights[side], inputs, dots[r][side]);
           pin(dot);
           dots[r][side] = dot;
         }
@@ -237,7 +247,8 @@ void integer_tile(Cursor* cursors, const Pass& pass) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int side = 0; side < 2; ++side) {
         // Exact: all of these are small integers.
-        F dot = kBytes ? to_float(dots[r][side]) : fma(group.zeros[side], splat(x[r].negated_sum), to_float(finish_small_dots(dots[r][side])));
+        F dot = kBytes ? to_float(dots[r][side])
+                       : fma(group.zeros[side], splat(x[r].negated_sum), to_float(finish_small_dots(dots[r][side])));
         sums[2 * r + side] = fma(dot, group.scales[side] * x[r].scale, sums[2 * r + side]);
       }
     }
