@@ -1,4 +1,4 @@
-"""The `isoserve` command. Each subcommand is a module here with a `main`."""
+"""The `isoserve` command. Each subcommand is a module here with a `main`, which may give an exit status."""
 
 import os
 import sys
@@ -16,6 +16,8 @@ _COMMANDS = {
     "complete": "have a running server continue text",
     "inspect": "say whether a model is supported, and how much memory it needs",
     "bench": "time an OpenAI-compatible server",
+    "verify": "check that a deployment or a server gives one request one answer",
+    "collect-env": "print what a bug report needs",
 }
 
 
@@ -23,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: isoserve COMMAND [flags]\n")
-        print(*(f"  {name:9}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
+        print(*(f"  {name:11}  {summary}" for name, summary in _COMMANDS.items()), sep="\n")
         return 0
     if command in ("-v", "--version"):
         print(__version__)
@@ -33,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise SetupError(f"{command!r} is not a command; choose from {', '.join(_COMMANDS)}.")
         if text := usage(command, arguments):
             print(text)
-        else:
-            import_module(f"isoserve.cli.{command.replace('-', '_')}").main(arguments)
+            return 0
+        return import_module(f"isoserve.cli.{command.replace('-', '_')}").main(arguments) or 0
     except SetupError as error:
         print(f"isoserve: {error}", file=sys.stderr)
         return 1
@@ -44,4 +46,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Whoever read the output has had enough. Python would try to flush it again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0

@@ -9,8 +9,16 @@ from urllib.parse import urlsplit
 from isoserve.errors import SetupError
 
 
+class Refusal(SetupError):
+    """A reply that isn't a 200. A redirect is one too, so a key never goes to another server."""
+
+    def __init__(self, message: str, status: int, said: str) -> None:
+        super().__init__(message)
+        self.status, self.said = status, said
+
+
 class Endpoint:
-    def __init__(self, url: str, api_key: str | None, advice: str) -> None:
+    def __init__(self, url: str, api_key: str | None, advice: str, key_flag: str = "--api-key") -> None:
         """`advice` says what to check when the server refuses a request."""
         try:
             self._url = urlsplit(url if "://" in url else f"http://{url}")
@@ -19,7 +27,9 @@ class Endpoint:
         except ValueError:
             raise SetupError(f"{url!r} is not a server's URL; give one like http://127.0.0.1:8000.") from None
         self._base = self._url.path.rstrip("/").removesuffix("/v1") + "/v1"
-        self._advice = advice
+        # Without any password that the URL has.
+        self.place = self._url.netloc.rpartition("@")[2]
+        self._advice, self._key_flag = advice, key_flag
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
@@ -38,21 +48,23 @@ class Endpoint:
     def open(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
         """The reply, if it is a 200. Leaving closes the connection, which aborts the request."""
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        place = self._url.netloc.rpartition("@")[2]
         try:
-            with closing(kind(place, timeout=900)) as connection:
+            with closing(kind(self.place, timeout=900)) as connection:
                 connection.request("GET" if body is None else "POST", self._base + path, body, self._headers)
                 with connection.getresponse() as reply:
                     if reply.status != 200:
                         raise self._refusal(path, reply)
                     yield reply
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            raise SetupError(f"Can't talk to {place} ({error}); check the URL and the server.") from error
+            raise SetupError(
+                f"Can't talk to {self.place} ({str(error)!r:.200}); check the URL and the server."
+            ) from error
 
-    def _refusal(self, path: str, reply: http.client.HTTPResponse) -> SetupError:
+    def _refusal(self, path: str, reply: http.client.HTTPResponse) -> Refusal:
         start, said = f"{self._base}{path} answered {reply.status}", reply.read(4096).decode(errors="replace")
         try:
             said = str(json.loads(said)["error"]["message"])
         except (ValueError, LookupError, TypeError):
             said = said[:300]
-        return SetupError(f"{start} {said!r}; {'set --api-key' if reply.status == 401 else self._advice}.")
+        advice = f"set {self._key_flag}" if reply.status == 401 else self._advice
+        return Refusal(f"{start} {said!r}; {advice}.", reply.status, said)

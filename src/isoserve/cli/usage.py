@@ -21,6 +21,23 @@ Answers a file of requests in OpenAI's batch format. Run it again to resume.
   --input-file, -i X                     a path or URL, with one JSON request on each line
   --output-file, -o X                    where the results go, in the same order
   --overwrite                            replace that file, whatever it holds""",
+    "verify": """MODEL [flags]
+       isoserve verify --url URL
+       isoserve verify --url URL --requests FILE --against URL2
+
+Checks that one request gets one answer: in the deployment that `serve` would start with these flags, on
+any running OpenAI-style server, or for your own requests on two servers.
+
+  --checks X,Y                           only these rows of the table
+  --model X, --api-key X                 for URL (default: its first model; VLLM_API_KEY, unless --against)
+  --requests FILE                        a chat or completion body, or a batch line, on each line
+  --against-model X, --against-api-key X for URL2
+  --tolerance X                          with --url: the most that rounding may move a logprob (0.5)
+
+Exit status: 0 identical, 1 couldn't check, 2 only logprobs differ, 3 tokens differ at a near tie,
+4 another difference or a failed request, 5 too large for rounding or another request's answer.
+
+With MODEL, it takes the server's flags:""",
 }
 _FIRST_NEEDED = {
     *("dtype", "quantization", "max_model_len", "threads", "max_num_seqs", "kv_cache_memory_bytes"),

@@ -1,0 +1,159 @@
+"""Says where two answers to one request part, and whether rounding could explain it."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from isoserve.cli.verify.answers import Answer, Token
+
+# In nats. A logit between 16 and 32 moves in steps of 0.125 in bfloat16, so this is a few steps.
+TOLERANCE = 0.5
+
+
+class Verdict(Enum):
+    """From best to worst, each with its exit status."""
+
+    IDENTICAL = 0, "identical"
+    LOGPROBS = 2, "only logprobs differ"
+    DRIFT = 3, "tokens differ at a near tie"
+    UNEXPLAINED = 4, "replies differ"
+    PROMPTS = 4, "prompts differ"
+    FAILED = 4, "request failed"
+    TOO_LARGE = 5, "too large for rounding"
+    FOREIGN = 5, "another request's answer"
+
+    def __init__(self, status: int, words: str) -> None:
+        self.status, self.words = status, words
+
+
+class Finding(NamedTuple):
+    verdict: Verdict = Verdict.IDENTICAL
+    detail: str = ""
+    # The most that the logprob of a token in both answers moved.
+    shift: float = 0.0
+
+    @property
+    def severity(self) -> tuple[int, float]:
+        return list(Verdict).index(self.verdict), self.shift
+
+
+def compare(a: Answer, b: Answer, tolerance: float, others: Mapping[str, Answer] | None = None) -> Finding:
+    """`others` are the answers to other requests, by name, which `b` must not be."""
+    if (a.output, a.tokens, a.scores, a.prompt_ids) == (b.output, b.tokens, b.scores, b.prompt_ids):
+        return _prompts(a, b) or Finding()
+    finding = _replies(a, b, tolerance)
+    for name, other in (others or {}).items():
+        # Short of a copy, two questions may well get the same words.
+        suspect = finding.verdict.status > Verdict.DRIFT.status
+        if is_copy(b, other) or (suspect and a.output != b.output == other.output):
+            return Finding(Verdict.FOREIGN, f"it is the answer to {name}; {finding.detail}")
+    return _prompts(a, b) or finding
+
+
+def is_copy(a: Answer, b: Answer) -> bool:
+    """Different prompts never give the same logprobs by chance."""
+    return any(token.logprob for token in a.tokens) and a.tokens == b.tokens
+
+
+def _first_change(a: Sequence[object], b: Sequence[object]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _prompts(a: Answer, b: Answer) -> Finding | None:
+    ending = f"; the replies {'are the same' if a.output == b.output else 'differ too'}"
+    if a.prompt_ids and b.prompt_ids and a.prompt_ids != b.prompt_ids:
+        at = _first_change(a.prompt_ids, b.prompt_ids)
+        ids = f"{a.prompt_ids[at : at + 4]} against {b.prompt_ids[at : at + 4]}"
+        return Finding(Verdict.PROMPTS, f"from prompt token {at} the ids are {ids}{ending}")
+    if a.prompt_tokens and b.prompt_tokens and a.prompt_tokens != b.prompt_tokens:
+        return Finding(Verdict.PROMPTS, f"{a.prompt_tokens} prompt tokens against {b.prompt_tokens}{ending}")
+    return None
+
+
+def _replies(a: Answer, b: Answer, tolerance: float) -> Finding:
+    scores, tokens = _agreed(a.scores, b.scores), _agreed(a.tokens, b.tokens)
+    moves, score_moves = _moves(tokens), _moves(scores)
+    shift = max(moves + score_moves, default=0.0)
+    first = _first_move("prompt", 1, scores) or _first_move("reply", 0, tokens)
+
+    def found(verdict: Verdict, detail: str = "") -> Finding:
+        return Finding(verdict, "; then ".join(filter(None, (first, detail))), shift)
+
+    if a.scores and b.scores and len(scores) < max(len(a.scores), len(b.scores)):
+        return found(Verdict.TOO_LARGE, f"from prompt token {len(scores) + 1} the scores are of other tokens")
+    verdict, detail = Verdict.LOGPROBS if first else Verdict.IDENTICAL, ""
+    if (at := len(tokens)) < min(len(a.tokens), len(b.tokens)):
+        verdict, why = _parting(a.tokens[at], b.tokens[at], tolerance)
+        if verdict is not Verdict.DRIFT and a.output == b.output and a.output["text"]:
+            verdict, why = Verdict.LOGPROBS, "the text is the same"
+        detail = f"reply token {at} is {a.tokens[at]} against {b.tokens[at]} ({why})"
+    elif a.output != b.output:
+        verdict, detail = Verdict.UNEXPLAINED, _outputs(a, b)
+    # Rounding moves an unlikely token in a prompt far more than a chosen one, so those count on average.
+    if max([*moves, statistics.fmean(score_moves or [0])]) > tolerance:
+        verdict = Verdict.TOO_LARGE
+    return found(verdict, detail)
+
+
+def _agreed(a: Sequence[Token], b: Sequence[Token]) -> list[tuple[Token, Token]]:
+    pairs = list(zip(a, b, strict=False))
+    return pairs[: next((i for i, (x, y) in enumerate(pairs) if not x.is_same(y)), None)]
+
+
+def _moves(pairs: Sequence[tuple[Token, Token]]) -> list[float]:
+    return [abs(x.logprob - y.logprob) for x, y in pairs if x.logprob is not None and y.logprob is not None]
+
+
+def _first_move(part: str, start: int, pairs: Sequence[tuple[Token, Token]]) -> str:
+    for at, (x, y) in enumerate(pairs, start):
+        if None not in (x.logprob, y.logprob) and x.logprob != y.logprob:
+            return f"{part} token {at} is {x} against {y}"
+        # By rank, since servers name the alternatives differently and list more or fewer.
+        ranked = (sorted(token.top.values(), reverse=True) for token in (x, y))
+        for p, q in zip(*ranked, strict=False):
+            if p != q:
+                return f"{part} token {at} is {x} in both, but an alternative has {p!r} against {q!r}"
+    return ""
+
+
+def _lead(chosen: Token, rival: Token) -> float | None:
+    """How far an answer put its token above the rival. For one that it doesn't list, the least it can be."""
+    if chosen.logprob is None or len(chosen.top) < 2 or rival.text is None:
+        return None
+    # One server may spell the end of a reply as nothing, so that the other's list seems to lack it.
+    listed = rival.text in chosen.top and rival.text != chosen.text
+    return chosen.logprob - (chosen.top[rival.text] if listed else min(chosen.top.values()))
+
+
+def _parting(a: Token, b: Token, tolerance: float) -> tuple[Verdict, str]:
+    leads = [lead for lead in (_lead(a, b), _lead(b, a)) if lead is not None]
+    if not leads:
+        return Verdict.UNEXPLAINED, "no logprobs show whether it was a near tie"
+    widest = max(map(abs, leads))
+    if any(
+        token.logprob is not None and token.logprob < max(token.top.values(), default=-1e99)
+        for token in (a, b)
+    ):
+        # A penalty, a grammar or a draw chose, by scores that no reply shows.
+        if len(leads) < 2 or abs(sum(leads)) <= 2 * tolerance:
+            return Verdict.UNEXPLAINED, "a penalty, grammar or draw passed over the likeliest token"
+    elif widest <= tolerance:
+        return Verdict.DRIFT, f"they are {widest:.2g} apart"
+    elif not (a.text and b.text):
+        return Verdict.UNEXPLAINED, "one has no spelling to find among the other's alternatives"
+    return Verdict.TOO_LARGE, f"they are at least {widest:.2g} apart"
+
+
+def _outputs(a: Answer, b: Answer) -> str:
+    name = next(name for name in a.output if a.output[name] != b.output[name])
+    x, y = str(a.output[name]), str(b.output[name])
+    at = _first_change(x, y) if name in ("text", "reasoning") else 0
+    if not (a.tokens and b.tokens):
+        why = "no logprobs show why"
+    elif len(a.tokens) == len(b.tokens):
+        why = "the tokens are the same"
+    else:
+        why = f"they end after {len(a.tokens)} and {len(b.tokens)} tokens"
+    place = f" from character {at}" if at else ""
+    return f"{name}{place}: {x[at : at + 120]!r} against {y[at : at + 120]!r} ({why})"

@@ -1,0 +1,153 @@
+"""A user's deployment behind the server's own routes, with no port, and a view of its engines' steps."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from isoserve.cli.run_batch.answers import Answerer
+from isoserve.cli.run_batch.lines import Line
+from isoserve.cli.run_batch.service import for_batch
+from isoserve.cli.verify.answers import Answer, Failure, Json, read_answers
+from isoserve.config import Config
+from isoserve.engine.process import Result, Stepped, first_engines
+from isoserve.errors import SetupError
+from isoserve.request import Stats
+from isoserve.server.app import create_app
+from isoserve.server.service import Service
+from isoserve.server.startup import engines_for, running
+from isoserve.server.supervisor import Connection, Engines, Listener
+from isoserve.text.model_text import ModelText
+
+_LEAST_CONTEXT = 4
+_LARGE_MESSAGE = 64 * 1024
+# For how long, and after how many large messages, a slow front end reads nothing.
+_STALL_SECONDS, _STALLS = 0.1, 4
+
+
+@dataclass
+class Seen:
+    """What the engines did while some requests ran."""
+
+    steps: list[Stats] = field(default_factory=list)
+    replicas: set[int] = field(default_factory=set)
+    # The most requests that one step answered.
+    widest: int = 0
+    large_messages: int = 0
+
+
+class Witness:
+    """Stands between the engines and the front end."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+        self.starts = 0
+        self.seen = Seen()
+        self.slow = False
+        self.token = asyncio.Event()
+
+    async def start(self, replica: int, listener: Listener) -> Connection:
+        self.starts += 1
+        return await self._engines.start(replica, partial(self._hear, replica, listener))
+
+    def _hear(self, replica: int, listener: Listener, event: Result) -> None:
+        if isinstance(event, Stepped) and event.step.stats.rows:
+            seen = self.seen
+            seen.steps.append(event.step.stats)
+            seen.replicas.add(replica)
+            seen.widest = max(seen.widest, len(event.step.outputs))
+            if event.step.outputs:
+                self.token.set()
+            if self.slow and len(msgspec.msgpack.encode(event)) >= _LARGE_MESSAGE:
+                seen.large_messages += 1
+                if seen.large_messages <= _STALLS:
+                    # This blocks the loop on purpose, so that the next messages queue up.
+                    time.sleep(_STALL_SECONDS)
+        listener(event)
+
+
+class Deployment:
+    def __init__(self, service: Service, witness: Witness) -> None:
+        self.config, self.info, self.witness = service.config, service.processor.info, witness
+        self.context = self.info.max_model_len
+        if self.context < _LEAST_CONTEXT:
+            raise SetupError(f"The checks need a --max-model-len of at least {_LEAST_CONTEXT}.")
+        self._client, self._answerer = service.client, Answerer(create_app(service), "verify", 0)
+        self._colds: dict[bytes, Answer] = {}
+
+    def tokens(self, count: int, name: str) -> list[int]:
+        """The same ids for the same name, on every machine."""
+        draw = random.Random(name).random
+        return [int(draw() * self.info.vocab_size) for _ in range(count)]
+
+    def fit(self, prompt: int, reply: int) -> tuple[int, int]:
+        """These lengths, cut to the context."""
+        reply = min(reply, self.context // 2)
+        return min(prompt, self.context - reply), reply
+
+    def logprobs(self, count: int) -> int:
+        most = self.config.text.max_logprobs
+        return min(count, self.info.vocab_size, count if most == -1 else most)
+
+    def watch(self) -> Seen:
+        """Fills with what the engines do until the next call."""
+        self.witness.seen = Seen()
+        return self.witness.seen
+
+    async def empty_cache(self) -> None:
+        """Running requests are preempted."""
+        if not await self._client.reset_prefix_cache(True):
+            raise Failure("No engine is running.")
+
+    async def choices(self, body: Json) -> list[Answer]:
+        shown = {"logprobs": self.logprobs(5), "return_token_ids": True, "ignore_eos": True}
+        body = {"temperature": 0, "seed": 0, **shown, **body}
+        line = msgspec.json.encode({"custom_id": "verify", "url": "/v1/completions", "body": body})
+        try:
+            result = await self._answerer.answer(Line(1, line, 0))
+        except SetupError:
+            raise Failure("No engine will start; see the log.") from None
+        if result.error is not None:
+            raise Failure(repr(msgspec.json.decode(result.error)["error"]["message"]))
+        return read_answers(bytes(result.response["body"]))
+
+    async def ask(self, body: Json) -> Answer:
+        return (await self.choices(body))[0]
+
+    async def together(self, bodies: Iterable[Json]) -> list[Answer]:
+        """If one fails, the rest still end first, so that they can't disturb the next check."""
+        answers = []
+        for outcome in await asyncio.gather(*map(self.ask, bodies), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            answers.append(outcome)
+        return answers
+
+    async def cold(self, body: Json) -> Answer:
+        """The answer alone on an empty cache. It is computed once."""
+        if (key := msgspec.json.encode(body)) not in self._colds:
+            await self.empty_cache()
+            self.watch()
+            answer = await self.ask(body)
+            if answer.cached_tokens:
+                raise Failure(f"An empty cache gave {answer.cached_tokens} tokens.")
+            self._colds[key] = answer
+        return self._colds[key]
+
+
+@asynccontextmanager
+async def deployed(config: Config) -> AsyncIterator[Deployment]:
+    config = for_batch(config)
+    # An audit would put requests of its own beside the cold ones.
+    server = replace(config.server, enable_prompt_tokens_details=True, audit_rate=0.0)
+    config = replace(config, server=replace(server, max_prompts=1024, max_choices=1024))
+    with first_engines(config) as loading:
+        witness, text = Witness(engines_for(config, loading)), ModelText(config)
+        async with running(config, witness, text) as service:
+            yield Deployment(service, witness)

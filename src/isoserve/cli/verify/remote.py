@@ -1,0 +1,244 @@
+"""`isoserve verify --url`: the checks that need only HTTP."""
+
+import random
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from isoserve.cli.verify.answers import CHAT, COMPLETIONS, Answer, Failure, Json
+from isoserve.cli.verify.compare import Finding, Verdict, compare, is_copy
+from isoserve.cli.verify.report import Row, Skipped, chosen, conclude, progress
+from isoserve.cli.verify.server import Server, logprob_fields
+from isoserve.errors import SetupError
+
+_TOPICS = (
+    *("the planets", "prime numbers", "baking bread", "the Roman empire", "how bees live", "chess openings"),
+    *("volcanoes", "sorting a list", "the violin", "sailing", "vaccines", "glaciers"),
+)
+_WORDS = "stay kind brief clear and use plain words when you give a short true answer to each user"
+_REPLY_TOKENS = 24
+_SLOW_SECONDS = 0.5
+
+
+class Question(NamedTuple):
+    name: str
+    # What the user and the assistant said, in turn. Some templates have no system role.
+    turns: tuple[str, ...]
+    max_tokens: int = _REPLY_TOKENS
+    scored: bool = False
+
+
+class Session:
+    """Finds out which fields the server takes, and keeps the cold answers."""
+
+    def __init__(self, server: Server, tolerance: float) -> None:
+        self._server, self._tolerance = server, tolerance
+        self._colds: dict[Question, Answer] = {}
+        # New for each run, so that no prompt meets an earlier run's cache.
+        self._run = secrets.token_hex(3)
+        context = server.models.get(server.model, {}).get("max_model_len")
+        self.context = context if isinstance(context, int) else 4096
+        self.route, self._fields = self._find_route(), dict[str, object]()
+        answer = None
+        for fields in (logprob_fields(self.route), {"return_token_ids": True}):
+            if taken := self._try(fields):
+                answer, self._fields = taken, self._fields | fields
+        self.has_logprobs = bool(answer and answer.has_logprobs)
+        self._salts = bool(self._try({"cache_salt": self._run}))
+        # llama.cpp's way to ask for a cold run.
+        self._uncached = {"cache_prompt": False} if self._try({"cache_prompt": False}) else {}
+        # The most that a cold answer took from the cache, if the server says.
+        self.warmest: int | None = None
+
+    def _find_route(self) -> str:
+        failures = []
+        for self.route in (CHAT, COMPLETIONS):
+            try:
+                self._post(Question("", ("Hello",), 1), {})
+                return self.route
+            except Failure as failure:
+                failures.append(f"{self.route}: {failure}")
+        raise SetupError(f"No route answers ({'; '.join(failures)}); check --url and --model.")
+
+    def _try(self, fields: Json) -> Answer | None:
+        try:
+            return self._post(Question("", ("Hello",), 2), self._fields | fields)
+        except Failure:
+            return None
+
+    def _post(self, question: Question, fields: Json, delay: float = 0.0) -> Answer:
+        body: Json = {"model": self._server.model, "temperature": 0, "max_tokens": question.max_tokens}
+        if self.route == CHAT:
+            roles = ("user", "assistant")
+            body["messages"] = [{"role": roles[i % 2], "content": t} for i, t in enumerate(question.turns)]
+        else:
+            body["prompt"] = "\n".join(question.turns) + "\n"
+        body |= {"prompt_logprobs": 20} if question.scored else {}
+        return self._server.ask(self.route, body | fields, delay)[0]
+
+    def preamble(self, name: str, words: int) -> str:
+        """Text that shares no start with any other."""
+        draw = random.Random(f"{self._run} {name}")
+        rules = " ".join(draw.choices(_WORDS.split(), k=min(words, self.context // 4)))
+        return f"{draw.randrange(10**6)}. Rules: {rules}."
+
+    def ask(self, question: Question, cache: str | None = None, delay: float = 0.0) -> Answer:
+        """Requests that name one `cache` may share it. Without one, the server is asked to use none."""
+        fields = self._fields | (self._uncached if cache is None else {})
+        if self._salts:
+            fields["cache_salt"] = f"{self._run}-{cache or secrets.token_hex(8)}"
+        return self._post(question, fields, delay)
+
+    def together(
+        self, questions: Sequence[Question], cache: str | None = None, slow: bool = False
+    ) -> list[Answer]:
+        delays = [_SLOW_SECONDS * (slow and index % 3 == 0) for index in range(len(questions))]
+        with ThreadPoolExecutor(len(questions)) as pool:
+            return list(pool.map(self.ask, questions, [cache] * len(questions), delays))
+
+    def cold(self, questions: Sequence[Question]) -> None:
+        """Where the server can't be asked for a cold run, only a prompt's first use is one."""
+        for question in questions:
+            if question not in self._colds:
+                answer = self._colds[question] = self.ask(question)
+                if answer.cached_tokens is not None:
+                    self.warmest = max(self.warmest or 0, answer.cached_tokens)
+
+    def judge(self, row: Row, questions: Sequence[Question], answers: Sequence[Answer]) -> None:
+        self.cold(questions)
+        for question, answer in zip(questions, answers, strict=True):
+            cold = self._colds[question]
+            others = {q.name: other for q, other in self._colds.items() if q.turns != question.turns}
+            finding = compare(cold, answer, self._tolerance, others)
+            # A cold answer can be wrong too, if the server's cache can't be avoided.
+            twin = next((name for name, other in others.items() if is_copy(cold, other)), None)
+            if twin and finding.verdict is not Verdict.FOREIGN:
+                finding = Finding(Verdict.FOREIGN, f"it has the very tokens and logprobs of {twin}")
+            row.add(question.name, finding)
+
+
+def _questions(session: Session, name: str, lengths: Sequence[int]) -> list[Question]:
+    return [
+        Question(
+            f"{name} {i + 1}", (f"{session.preamble(f'{name} {i}', words)} Tell me about {_TOPICS[i]}.",)
+        )
+        for i, words in enumerate(lengths)
+    ]
+
+
+def _probes(session: Session) -> list[Question]:
+    session.cold(questions := _questions(session, "question", (1, 5, 12, 20, 33, 50, 80, 150)))
+    return questions
+
+
+def _hits(answers: Sequence[Answer]) -> str:
+    counts = [answer.cached_tokens for answer in answers if answer.cached_tokens is not None]
+    if not counts:
+        return "unconfirmed: the server doesn't report cached tokens"
+    if not any(counts):
+        raise Skipped("the server took nothing from a cache")
+    return f"{sum(counts)} tokens from the cache"
+
+
+def _repeated(session: Session, row: Row) -> str:
+    questions = _probes(session)[::2]
+    session.judge(row, questions, [session.ask(question) for question in questions])
+    return "each alone again"
+
+
+def _batched(session: Session, row: Row) -> str:
+    questions = _probes(session)
+    session.judge(row, questions, session.together(questions))
+    return f"{len(questions)} sent at once"
+
+
+def _cached(session: Session, row: Row) -> str:
+    questions, answers = _probes(session)[4:], []
+    for question in questions:
+        session.ask(question, "cached")
+        answers.append(session.ask(question, "cached"))
+    session.judge(row, questions, answers)
+    return _hits(answers)
+
+
+def _shared_prefix(session: Session, row: Row) -> str:
+    questions = [
+        Question(f"{topic!r} after {words} words", (f"{start} Tell me about {topic}.",))
+        for words, start in ((words, session.preamble(f"shared {words}", words)) for words in (30, 130, 1000))
+        for topic in _TOPICS[:2]
+    ]
+    session.cold(questions)
+    answers = [session.ask(question, "shared") for question in questions]
+    session.judge(row, questions, answers)
+    return _hits(answers)
+
+
+def _long_chats(session: Session, row: Row) -> str:
+    chats, turns, start = 4, min(len(_TOPICS), session.context // 80), session.preamble("chats", 60)
+    if turns < 2:
+        raise Skipped("the context has no room for two turns")
+    histories: list[tuple[str, ...]] = [()] * chats
+    questions, answers = [], []
+    for turn in range(turns):
+        asked = []
+        for chat, history in enumerate(histories):
+            text = f"{'' if turn else start} Tell me about {_TOPICS[(turn + 3 * chat) % len(_TOPICS)]}."
+            asked.append(Question(f"turn {turn + 1} of chat {chat + 1}", (*history, text.strip()), 8))
+        replies = session.together(asked, "chats")
+        histories = [(*q.turns, a.output["text"] or "...") for q, a in zip(asked, replies, strict=True)]
+        if turn in (turns // 2 - 1, turns - 1):
+            questions += asked
+            answers += replies
+    session.judge(row, questions, answers)
+    return f"{chats} chats of {turns} turns at once"
+
+
+def _large_messages(session: Session, row: Row) -> str:
+    questions = [
+        q._replace(max_tokens=2, scored=True) for q in _questions(session, "scored prompt", [300] * 4)
+    ]
+    session.cold(questions[:1])
+    if not session.ask(questions[0]).scores:
+        raise Skipped("the server gives no prompt_logprobs")
+    session.cold(questions)
+    session.judge(row, questions * 4, session.together(questions * 4, "scored", slow=True))
+    return "16 sent at once with prompt_logprobs 20, some read late"
+
+
+CHECKS: dict[str, Callable[[Session, Row], str]] = {
+    "repeated": _repeated,
+    "batched": _batched,
+    "cached": _cached,
+    "shared-prefix": _shared_prefix,
+    "long-chats": _long_chats,
+    "large-messages": _large_messages,
+}
+
+
+def check_server(server: Server, names: str | None, tolerance: float) -> int:
+    checks, rows = chosen(CHECKS, names), []
+    session = Session(server, tolerance)
+    for number, (name, check) in enumerate(checks.items(), 1):
+        progress(f"Check {number} of {len(checks)}: {name}")
+        rows.append(row := Row(name))
+        try:
+            row.note = check(session, row)
+        except Skipped as reason:
+            row.note, row.skipped = str(reason), True
+        except Failure as failure:
+            if failure.refused:
+                row.note, row.skipped = str(failure), True
+            else:
+                row.add("a request", Finding(Verdict.FAILED, str(failure)))
+    print(f"{server.model!r} at {server.place}, through {session.route}")
+    if not session.has_logprobs:
+        print("The server gives no logprobs, so only text is compared, and drift can't be told from a fault.")
+    if session.warmest is None:
+        print("The server doesn't report cached tokens, so the cold answers may have used its cache.")
+    elif session.warmest:
+        print(f"The cold answers weren't wholly cold: one took {session.warmest} tokens from the cache.")
+    else:
+        print("The cold answers took nothing from the cache.")
+    print()
+    return conclude(rows)

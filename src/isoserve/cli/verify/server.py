@@ -1,0 +1,71 @@
+"""Somebody's running server. Only its list of models and its two generating routes are ever called."""
+
+import json
+import time
+from functools import cached_property
+
+from isoserve.cli.endpoint import Endpoint, Refusal
+from isoserve.cli.verify.answers import CHAT, Answer, Failure, Json, read_answers
+from isoserve.errors import SetupError
+
+_BUSY, _RETRIES = (429, 503), 4
+
+
+def logprob_fields(route: str) -> Json:
+    # Five is the most that OpenAI's completions give.
+    return {"logprobs": True, "top_logprobs": 5} if route == CHAT else {"logprobs": 5}
+
+
+class Server:
+    def __init__(self, url: str, api_key: str | None, model: str | None, prefix: str = "--") -> None:
+        """`prefix` starts the flags that gave the key and the model."""
+        self._endpoint = Endpoint(url, api_key, "check the URL and the server", f"{prefix}api-key")
+        self.place, self.named_model, self._prefix = self._endpoint.place, model, prefix
+        self._has_answered = False
+
+    @cached_property
+    def models(self) -> dict[str, Json]:
+        """By name. Empty if the server has no such list."""
+        try:
+            with self._endpoint.open("/models") as reply:
+                listing = reply.read()
+        except Refusal as refusal:
+            if not Failure("", refusal.status).refused:
+                raise
+            return {}
+        try:
+            return {str(card["id"]): card for card in json.loads(listing)["data"]}
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return {}
+
+    @property
+    def model(self) -> str:
+        if not (model := self.named_model or next(iter(self.models), None)):
+            raise SetupError(
+                f"{self.place} lists no model; check the URL, or name one with {self._prefix}model."
+            )
+        return model
+
+    def ask(self, route: str, body: Json, delay: float = 0.0) -> list[Answer]:
+        """`delay` is how long to leave the reply unread. A bad URL or key raises `SetupError`."""
+        retries = 0
+        while True:
+            try:
+                with self._endpoint.open(route, json.dumps(body).encode()) as reply:
+                    time.sleep(delay)
+                    data = reply.read()
+            except Refusal as refusal:
+                if refusal.status in (401, 403) or refusal.status < 400:
+                    raise
+                if refusal.status not in _BUSY or retries == _RETRIES:
+                    message = f"{self.place} answered {refusal.status} {refusal.said[:300]!r}"
+                    raise Failure(message, refusal.status) from None
+                time.sleep(2**retries / 2)
+                retries += 1
+            except SetupError as error:
+                if not self._has_answered:
+                    raise
+                raise Failure(str(error)) from None
+            else:
+                self._has_answered = True
+                return read_answers(data)
