@@ -58,6 +58,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     adapter: str | None = None
     # An unfinished reply to go on from, after a restart. It is not sent again.
     output: list[int] = []
+    # An audit comes after all other requests, and neither reads nor fills the prefix cache.
+    audit: bool = False
 
 
 class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):

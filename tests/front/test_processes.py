@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from front.harness import EXACT, Server, bits, gone, wait_for
+from front.harness import EXACT, Server, gone, wait_for
 
 LONG = {"prompt": [100, 101], "max_tokens": 8000, "ignore_eos": True}
 
@@ -45,33 +45,7 @@ def idle(tiny):
     return time.monotonic(), processes, cpu_seconds(processes)
 
 
-CRASH = """
-import os, sys
-if "isoserve.engine.process" in sys.orig_argv:
-    from isoserve.engine.engine import Engine
-    add = Engine.add
-    Engine.add = lambda self, request: os._exit(3) if request.prompt == [666] else add(self, request)
-"""
-
-
-def crashing(folder):
-    """An environment in which the prompt [666] kills its engine."""
-    (folder / "sitecustomize.py").write_text(CRASH)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
-
-
 @pytest.mark.usefixtures("idle")
-def test_a_request_that_keeps_killing_the_engine_fails_alone(tiny_model, tmp_path):
-    with Server(tiny_model, env=crashing(tmp_path)) as server, ThreadPoolExecutor(1) as pool:
-        fields = {"prompt": [100], "max_tokens": 800, **EXACT}
-        cold = server.cold(**fields)
-        neighbour = pool.submit(server.choice, **fields)
-        wait_for(lambda: server.metric("vllm:num_requests_running"))
-        assert "keeps stopping the engine" in server.http.post("/v1/completions", json={"prompt": [666]}).text
-        assert bits(neighbour.result()) == bits(cold)
-        assert server.metric("isoserve:engine_restarts_total") == 3
-
-
 @pytest.mark.parametrize("serving", [False, True])
 def test_the_engine_dies_with_a_killed_server(tiny_model, serving):
     with Server(tiny_model, wait=serving) as server:

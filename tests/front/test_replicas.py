@@ -12,7 +12,8 @@ import pytest
 
 from front.harness import COMMAND, EXACT, Server, bits, gone, wait_for
 from front.test_lora import cached, load, write_adapter
-from front.test_processes import LONG, cpu_seconds, crashing
+from front.test_processes import LONG, cpu_seconds
+from front.test_recovery import PLANTED
 from isoserve.request import Request, Sampling
 from isoserve.server.router import MAX_MARKS, Router
 
@@ -115,7 +116,7 @@ def whole(server):
 
 @pytest.fixture(scope="module")
 def pair(tiny_model, tmp_path_factory):
-    env = crashing(tmp_path_factory.mktemp("crash")) | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    env = PLANTED | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     flags = "-dp 2 --enable-lora --enable-prompt-tokens-details --max-num-queued-reqs 4"
     with Server(tiny_model, *flags.split(), env=env) as server:
         yield server

@@ -30,7 +30,7 @@ class Engine:
         parts = build(config)
         self.info, self.scheduler, self.runner = parts.info, parts.scheduler, parts.runner
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
-        self._adapters, self._reported_preemptions = parts.adapters, 0
+        self._adapters = parts.adapters
         self.ranks, self._parts = parts.ranks, config.decode_context_parallel_size
         # For requests that failed outside a step's rows.
         self._refusals: list[Output] = []
@@ -74,23 +74,25 @@ class Engine:
     def clear(self) -> None:
         """Drops every request and the cache. Safe even after an interrupt in the middle of a step."""
         self.scheduler = Scheduler(self.scheduler.limits, make_pool(self.info.pages, self._parts))
-        self._reported_preemptions = 0
         self._refusals.clear()
         for id in list(self._compiling):
             self.abort(id)
 
     def stats(self) -> Stats:
-        scheduler, running = self.scheduler, len(self.scheduler.running)
+        """Audits don't count as running or waiting."""
+        scheduler = self.scheduler
         usage = 1 - scheduler.pool.available / scheduler.pool.size
-        waiting = len(scheduler.sequences) + len(self._compiling) - running
+        running = len(scheduler.running) - sum(audit.slot is not None for audit in scheduler.audits)
+        compiling = sum(not request.audit for request, _, _ in self._compiling.values())
+        waiting = len(scheduler.sequences) - len(scheduler.audits) + compiling - running
         return Stats(running=running, waiting=waiting, cache_usage=usage)
 
     def reset_prefix_cache(self, preempt_running: bool = False) -> bool:
         """False if requests are running and may not be preempted."""
-        while preempt_running and self.scheduler.running:
-            self.scheduler.preempt()
-        if self.scheduler.running:
+        if self.stats().running and not preempt_running:
             return False
+        while self.scheduler.running:
+            self.scheduler.preempt()
         self.scheduler.pool.forget()
         return True
 
@@ -124,8 +126,7 @@ class Engine:
         stats = self.stats()
         stats.rows = rows + draft_tokens
         stats.drafts, stats.draft_tokens, stats.accepted_tokens = drafts, draft_tokens, accepted
-        stats.preemptions = self.scheduler.preemptions - self._reported_preemptions
-        self._reported_preemptions = self.scheduler.preemptions
+        stats.preemptions, self.scheduler.preemptions = self.scheduler.preemptions, 0
         return Step(outputs, stats)
 
     def _admit_compiled(self) -> None:

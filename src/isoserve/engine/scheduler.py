@@ -15,6 +15,10 @@ from isoserve.request import Request
 
 # While any stream waits for its next token, a step reads no more prompt than this.
 STREAMING_PROMPT_ROWS = 384
+# All audits together read no more prompt than this in a step, so they hardly delay a stream.
+AUDIT_ROWS = 32
+# After every 64-bit priority.
+_AUDIT_PRIORITY = 2**63
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,8 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         # In order of precedence: the last is the first to be preempted.
         self.running: list[Sequence] = []
+        self.audits: set[Sequence] = set()
+        # Since the engine last reported them.
         self.preemptions = 0
         # A heap, in which aborted sequences linger until they surface or outnumber the rest.
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
@@ -42,17 +48,22 @@ class Scheduler:
         # The head of the queue if it didn't fit, and the pages that were available then.
         self._blocked: tuple[tuple[int, int], int] | None = None
         # The step being planned: rows not yet given out, and the pages that it is about to compute.
-        self._spare = 0
+        self._spare = self._spare_for_audits = 0
         self._claimed: set[Key] = set()
         self._being_scored: set[Key] = set()
 
     def add(self, request: Request, adapter: Adapter | None = None) -> None:
         priority = request.priority if self.limits.by_priority else 0
-        sequence = self.sequences[request.id] = Sequence(request, (priority, next(self._arrivals)), adapter)
+        order = _AUDIT_PRIORITY if request.audit else priority, next(self._arrivals)
+        sequence = self.sequences[request.id] = Sequence(request, order, adapter)
+        sequence.shares = self.limits.prefix_caching and not request.audit
+        if request.audit:
+            self.audits.add(sequence)
         heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def remove(self, id: int) -> None:
         sequence = self.sequences.pop(id, None)
+        self.audits.discard(sequence)
         if sequence and sequence.slot is not None:
             self._vacate(sequence)
         elif len(self._waiting) > 2 * (len(self.sequences) - len(self.running)):
@@ -65,15 +76,17 @@ class Scheduler:
         self._spare = self.limits.rows - decoding
         if decoding and self.limits.chunked:
             self._spare = min(self._spare, STREAMING_PROMPT_ROWS)
+        self._spare_for_audits = min(AUDIT_ROWS, -(-self.limits.rows // 4))
         self._claimed.clear()
         self._being_scored.clear()
-        preemptions, spans = self.preemptions, []
+        running, spans = len(self.running), []
         # Preemption shortens the list from its end, which the loop hasn't reached.
         for sequence in self.running:
             count = 1 if sequence.pending == 1 else self._chunk(sequence)
             if count and self._make_room(sequence, sequence.computed + count):
                 spans.append(Span(sequence, sequence.computed, count))
-        while preemptions == self.preemptions and self._spare and (admitted := self._admit()):
+        preempted = len(self.running) < running
+        while not preempted and self._spare and (admitted := self._admit()):
             if count := self._chunk(admitted):
                 self._grow(admitted, admitted.computed + count)
                 spans.append(Span(admitted, admitted.computed, count))
@@ -91,7 +104,7 @@ class Scheduler:
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that this many accepted tokens are in the cache, and publishes the pages they fill."""
         sequence.computed, published = computed, len(sequence.nodes)
-        while self.limits.prefix_caching and (index := len(sequence.nodes)) < computed // PAGE_SIZE:
+        while sequence.shares and (index := len(sequence.nodes)) < computed // PAGE_SIZE:
             node = self.pool.publish(sequence.next_key(), sequence.pages[index])
             sequence.nodes.append(node)
             if node.page != sequence.pages[index]:
@@ -106,7 +119,7 @@ class Scheduler:
         sequence = self.running[-1]
         self._vacate(sequence)
         sequence.preempted = True
-        self.preemptions += 1
+        self.preemptions += not sequence.request.audit
         heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def _is_live(self, sequence: Sequence) -> bool:
@@ -140,14 +153,14 @@ class Scheduler:
     def _may_adopt(self, sequence: Sequence) -> bool:
         pages = len(sequence.nodes)
         return (
-            self.limits.prefix_caching
+            sequence.shares
             and len(sequence.pages) == pages
             and (pages + 1) * PAGE_SIZE <= sequence.first_wanted
         )
 
     def _adopt(self, sequence: Sequence) -> Key | None:
         """Skips ahead over the pages that the prefix cache has. Gives the next page that it must score."""
-        unscored = recall_scores(sequence, self.pool) if self.limits.prefix_caching else None
+        unscored = recall_scores(sequence, self.pool) if sequence.shares else None
         while self._may_adopt(sequence) and (node := self.pool.find(sequence.next_key())):
             sequence.nodes.append(node)
             sequence.pages.append(node.page)
@@ -164,7 +177,11 @@ class Scheduler:
         if unscored:
             self._being_scored.add(unscored)
         count = min(sequence.pending, self._spare, self.limits.chunk or self._spare)
-        self._claimed.add(key)
+        if sequence.request.audit:
+            count = min(count, self._spare_for_audits)
+            self._spare_for_audits -= count
+        else:
+            self._claimed.add(key)
         self._spare -= count
         return count
 

@@ -21,6 +21,8 @@ class Sequence:
     def __init__(self, request: Request, order: tuple[int, int], adapter: Adapter | None = None) -> None:
         self.request, self.order, self.adapter = request, order, adapter
         self.root = Root(request.cache_salt, request.adapter)
+        # Whether it uses the prefix cache.
+        self.shares = False
         self.prompt_length = len(request.prompt)
         self.max_length = self.prompt_length + request.sampling.max_tokens
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import random
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,8 +13,9 @@ from msgspec.structs import replace
 from isoserve.config import Config
 from isoserve.engine.process import Abort, AdapterLoaded, Add, Reset, ResetDone, Result, SetVocabulary
 from isoserve.errors import SetupError
-from isoserve.request import EngineInfo, Request, Stats, Vocabulary
+from isoserve.request import EngineInfo, Output, Request, Stats, Vocabulary
 from isoserve.server.adapters import Adapter, Adapters
+from isoserve.server.audit import Audit, Auditor, Trace, with_logprobs
 from isoserve.server.job import ApiError, Choice, Job
 from isoserve.server.metrics import Metrics
 from isoserve.server.replica import Replica
@@ -24,6 +26,8 @@ logger = logging.getLogger("isoserve")
 
 # A choice that was there for this many deaths in a row is tried alone. One more, and it fails.
 _SUSPECT = 2
+# It is cleared by this many steps. One would do for its prompt, but not for decoding or a draft.
+_PROBATION = 4
 # With no replica running, requests wait through this many failed starts of each.
 _PATIENCE = 3
 
@@ -43,6 +47,9 @@ class EngineClient:
         self._on_trial: Choice | None = None
         self._court: Replica | None = None
         self._vocabulary: SetVocabulary | None = None
+        self._auditors: dict[Replica, Auditor] = {}
+        # For the choices that will be audited.
+        self._traces: dict[Choice, Trace] = {}
         self.adapters = Adapters(config, self._on_lost_adapter)
         if config.enable_lora:
             metrics.follow_adapters(self._adapter_names)
@@ -57,6 +64,8 @@ class EngineClient:
             Replica(self._config, index, engines, metrics, self._on_event)
             for index, metrics in enumerate(self._metrics.engines)
         ]
+        for replica in replicas:
+            self._auditors[replica] = Auditor(self._config, replica, self.adapters, self._ids, self._reset)
         self._keepers = [asyncio.create_task(replica.start()) for replica in replicas]
         await asyncio.gather(*self._keepers)
         info = replace(replicas[0].info, max_model_len=min(r.info.max_model_len for r in replicas))
@@ -109,17 +118,19 @@ class EngineClient:
 
     async def reset_prefix_cache(self, preempt_running: bool) -> bool:
         """A replica that is being replaced will start with an empty cache anyway."""
-        answers = []
-        for replica in self._replicas:
-            if replica.serving:
-                answers.append(asyncio.get_running_loop().create_future())
-                replica.resets.append(answers[-1])
-                replica.send(Reset(preempt_running))
+        answers = [self._reset(replica, preempt_running) for replica in self._replicas if replica.serving]
         return bool(answers) and all(await asyncio.shield(asyncio.gather(*answers)))
+
+    def _reset(self, replica: Replica, preempt_running: bool = True) -> asyncio.Future[bool]:
+        replica.resets.append(asyncio.get_running_loop().create_future())
+        replica.send(Reset(preempt_running))
+        return replica.resets[-1]
 
     def _admit(self, job: Job, count: int) -> None:
         choices = [job.waiting.popleft() for _ in range(min(count, len(job.waiting)))]
         self._admitted.update(dict.fromkeys(choices, self._replicas[0]))
+        if rate := self._config.server.audit_rate:
+            self._traces.update((choice, Trace()) for choice in choices if random.random() < rate)
         self._route(choices)
 
     def _route(self, choices: list[Choice]) -> None:
@@ -143,7 +154,8 @@ class EngineClient:
             # A fresh id each time, so that a late output can't be taken for a new one.
             choice.engine_id = next(self._ids)
             replica.choices[choice.engine_id], self._admitted[choice] = choice, replica
-            requests.append(choice.reply.remainder(choice.engine_id))
+            request = choice.reply.remainder(choice.engine_id)
+            requests.append(with_logprobs(request) if choice in self._traces else request)
         replica.send(Add(requests))
 
     def _withdraw(self, choices: Iterable[Choice]) -> None:
@@ -164,6 +176,7 @@ class EngineClient:
         self._withdraw(choices)
         for choice in choices:
             self._admitted.pop(choice).metrics.finished(choice, reason)
+            self._traces.pop(choice, None)
 
     def _resume(self, empty: Replica | None = None) -> None:
         """Sends out the choices that are in no engine. Suspects go one at a time, to `empty` if given."""
@@ -171,6 +184,7 @@ class EngineClient:
         if suspect and self._on_trial is None and (court := empty or self._spare_replica()):
             self._on_trial, self._court = suspect, court
             self._withdraw(list(court.choices.values()))
+            self._auditors[court].give_way()
             self._send(court, [suspect])
         self._route(
             [choice for choice in self._admitted if not choice.engine_id and choice.strikes < _SUSPECT]
@@ -197,28 +211,43 @@ class EngineClient:
                 self._router.empty(replica.index, replica.info.pages)
             replica.resets.popleft().set_result(event.success)
             return
-        now, metrics, tokens = time.monotonic(), replica.metrics, 0
+        now, auditor, tokens = time.monotonic(), self._auditors[replica], 0
         for output in event.step.outputs:
-            choice = replica.choices.get(output.id)
-            if choice is None:
-                continue
-            reply = choice.reply
-            before = len(reply.token_ids)
-            reply.add(output)
-            tokens += len(reply.token_ids) - before
-            metrics.advanced(choice, output, now)
-            choice.strikes = 0
-            if output.finish_reason:
-                del replica.choices[output.id]
-            if reply.finish_reason:
-                self._finish(choice)
-            choice.job.advanced(choice, len(reply.token_ids) - before)
-            if choice is self._on_trial:
-                self._adjourn()
-        metrics.stepped(event.step.stats, tokens)
+            if choice := replica.choices.get(output.id):
+                tokens += self._advance(replica, choice, output, now)
+            else:
+                auditor.take(output)
+        replica.metrics.stepped(event.step.stats, tokens)
+        if replica is not self._court:
+            auditor.stepped(event.step.stats)
 
-    def _finish(self, choice: Choice) -> None:
+    def _advance(self, replica: Replica, choice: Choice, output: Output, now: float) -> int:
+        """Gives the number of tokens that the reply has gained."""
         reply = choice.reply
+        if trace := self._traces.get(choice):
+            trace.add(output)
+            if reply.request.sampling.logprobs is None:
+                output = replace(output, logprobs=None)
+        before = len(reply.token_ids)
+        reply.add(output)
+        gained = len(reply.token_ids) - before
+        replica.metrics.advanced(choice, output, now)
+        choice.survived += 1
+        if choice.survived >= _PROBATION or reply.finish_reason:
+            choice.strikes = 0
+        if output.finish_reason:
+            del replica.choices[output.id]
+        if reply.finish_reason:
+            self._finish(replica, choice)
+        choice.job.advanced(choice, gained)
+        if choice is self._on_trial and not choice.strikes:
+            self._adjourn()
+        return gained
+
+    def _finish(self, replica: Replica, choice: Choice) -> None:
+        reply, replica.answered = choice.reply, True
+        if (trace := self._traces.get(choice)) and not reply.refused:
+            self._auditors[replica].add(Audit(with_logprobs(reply.request), self._jobs[choice.job], trace))
         self._dismiss([choice], reply.finish_reason or "error")
         if reply.finish_reason == "error":
             kind = (400, "BadRequestError") if reply.refused else (500, "InternalServerError")
@@ -244,10 +273,12 @@ class EngineClient:
         if self._vocabulary:
             replica.send(self._vocabulary)
         self.adapters.connect(replica)
+        self._auditors[replica].stepped(Stats())
 
     def _close(self, replica: Replica) -> None:
         replica.serving = False
         self.adapters.disconnect(replica)
+        self._auditors[replica].lose_engine()
         replica.metrics.restarted()
         replica.metrics.stepped(Stats(), 0)
         while replica.resets:
@@ -257,7 +288,7 @@ class EngineClient:
         orphans = list(replica.choices.values())
         self._withdraw(orphans)
         for choice in orphans:
-            choice.strikes += 1
+            choice.strikes, choice.survived = choice.strikes + 1, 0
             if choice.strikes > _SUSPECT:
                 message = "This request keeps stopping the engine, so it was given up."
                 choice.job.fail(ApiError(500, "InternalServerError", message))

@@ -99,6 +99,12 @@ class EngineMetrics:
             Counter, "isoserve:engine_restarts", "Engines that were replaced.", labels
         ).labels(**labels)
 
+        self._audits = families.get(
+            Counter, "isoserve:audits", "Replies picked to be computed again.", [*labels, "result"]
+        )
+        for result in ("equal", "mismatch", "skipped"):
+            self._audits.labels(**labels, result=result)
+
         self._first = histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN
         )
@@ -188,6 +194,9 @@ class EngineMetrics:
 
     def restarted(self) -> None:
         self._restarts.inc()
+
+    def audited(self, result: str) -> None:
+        self._audits.labels(**self._labels, result=result).inc()
 
     def recent(self) -> tuple[int, int, Stats]:
         """The prompt and generated tokens since the last call, and the present load."""

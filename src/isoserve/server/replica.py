@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -14,6 +15,13 @@ from isoserve.server.metrics import EngineMetrics
 from isoserve.server.supervisor import Connection, Engines
 
 logger = logging.getLogger("isoserve")
+
+# An engine that dies sooner than this, with no reply finished, was no better than a failed start.
+_SHORT_LIFE_SECONDS = 60
+
+
+def _pause(setbacks: int) -> float:
+    return min(2.0 ** min(setbacks, 8) / 4, 30)
 
 
 class Replica:
@@ -32,6 +40,9 @@ class Replica:
         """Whether it has an engine that may be sent commands."""
         self.failures = 0
         """Starts that have failed in a row."""
+        self.answered = False
+        """Whether this engine has finished a reply."""
+        self._short_lives = 0
         # What the engine owes. It answers resets and adapters in order.
         self.choices: dict[int, Choice] = {}
         self.resets: deque[asyncio.Future[bool]] = deque()
@@ -59,6 +70,7 @@ class Replica:
             )
             self._watchdog = asyncio.create_task(self._connection.watch(self._config, self._owes))
             self.info = await self._connection.ready()
+            self._ready_at, self.answered = time.monotonic(), False
         except SetupError as error:
             raise SetupError(self.say(str(error))) from error
         except OSError as error:
@@ -66,6 +78,13 @@ class Replica:
 
     async def restart(self, like: EngineInfo, on_failure: Callable[[], None]) -> None:
         """Gets a new engine that gives the same bits as the one before. It tries until it has one."""
+        short = not self.answered and time.monotonic() - self._ready_at < _SHORT_LIFE_SECONDS
+        self._short_lives = self._short_lives + 1 if short else 0
+        # Finding the request that kills an engine takes two short lives, and shouldn't wait.
+        if self._short_lives > 2:
+            pause = _pause(self._short_lives - 2)
+            logger.error("%s", self.say(f"Engines keep dying young, so the next starts in {pause:g} s."))
+            await asyncio.sleep(pause)
         while True:
             try:
                 await self.start()
@@ -81,7 +100,7 @@ class Replica:
                 logger.error("Can't start a new engine: %s", error)
             self.failures += 1
             on_failure()
-            await asyncio.sleep(min(2 ** min(self.failures, 8) / 4, 30))
+            await asyncio.sleep(_pause(self.failures))
 
     async def ended(self) -> str:
         return self.say(await self._watchdog)
