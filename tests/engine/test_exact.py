@@ -211,3 +211,12 @@ def test_a_run_of_right_guesses_ends_at_a_stop_or_the_length(odd_model, method):
     assert [run(engine, [each], stats)[0] for each in requests] == cold(start(odd_model), requests)
     assert max(step.accepted_tokens for step in stats) >= 1
     assert max(step.draft_tokens for step in stats) <= 5
+
+
+def test_nan_in_a_reused_page_is_never_read(odd_model):
+    engine, each = start(odd_model, max_model_len=64, num_gpu_blocks_override=4), request(0, tokens(17))
+    expected = cold(engine, [each])
+    assert engine.reset_prefix_cache() and expected[0].finish_reason == "length"
+    for page in range(engine.info.pages):
+        engine.runner.program.spoil(page)
+    assert run(engine, [each]) == expected

@@ -139,3 +139,33 @@ def test_mistakes_are_refused_by_name(llm, tiny_model):
         LLM(tiny_model, data_parallel_size=2)
     with pytest.raises(SetupError, match="port"):
         LLM(tiny_model, port=1)
+
+
+def test_a_run_of_right_guesses_ends_at_a_stop_string_or_the_length(real_model):
+    asked = [
+        SamplingParams(temperature=0, stop=stop, max_tokens=length, logprobs=1, seed=0)
+        for stop in (" c", " c d a b")
+        for length in range(1, 9)
+    ]
+
+    def replies(method):
+        llm = LLM(real_model, speculative_config={"method": method, "num_speculative_tokens": 5})
+        results = [
+            llm.generate("a b c d " * 20 + "a b c d", each, use_tqdm=False)[0].outputs[0] for each in asked
+        ]
+        return [(r.text, r.token_ids, r.logprobs, r.finish_reason, r.stop_reason) for r in results]
+
+    plain = replies("none")
+    assert replies("ngram") == plain
+    assert {reply[-1] for reply in plain} == {None, " c", " c d a b"}
+
+
+def test_a_request_larger_than_the_cache_never_waits(tiny_model):
+    with pytest.raises(SetupError, match="holds 256 tokens"):
+        LLM(tiny_model, num_gpu_blocks_override=16)
+    llm = LLM(tiny_model, num_gpu_blocks_override=16, max_model_len="auto")
+    with pytest.raises(RequestError, match="256"):
+        llm.generate([100] * 300)
+    params = SamplingParams(max_tokens=200, ignore_eos=True)
+    results = llm.generate([{"prompt_token_ids": [100] * size} for size in (200, 5)], params, use_tqdm=False)
+    assert [len(result.outputs[0].token_ids) for result in results] == [56, 200]
