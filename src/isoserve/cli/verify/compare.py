@@ -43,10 +43,12 @@ def compare(a: Answer, b: Answer, tolerance: float, others: Mapping[str, Answer]
     if (a.output, a.tokens, a.scores, a.prompt_ids) == (b.output, b.tokens, b.scores, b.prompt_ids):
         return _prompts(a, b) or Finding()
     finding = _replies(a, b, tolerance)
+    # Similar questions may get the same words, so those count only if they are wrong from the start.
+    text = b.output["text"]
+    suspect = finding.verdict.status > Verdict.DRIFT.status
+    suspect &= 4 * _first_change(a.output["text"], text) < len(text)
     for name, other in (others or {}).items():
-        # Short of a copy, two questions may well get the same words.
-        suspect = finding.verdict.status > Verdict.DRIFT.status
-        if is_copy(b, other) or (suspect and a.output != b.output == other.output):
+        if is_copy(b, other) or (suspect and b.output == other.output):
             return Finding(Verdict.FOREIGN, f"it is the answer to {name}; {finding.detail}")
     return _prompts(a, b) or finding
 

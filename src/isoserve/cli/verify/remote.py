@@ -17,7 +17,6 @@ _TOPICS = (
     *("volcanoes", "sorting a list", "the violin", "sailing", "vaccines", "glaciers"),
 )
 _WORDS = "stay kind brief clear and use plain words when you give a short true answer to each user"
-_REPLY_TOKENS = 24
 _SLOW_SECONDS = 0.5
 
 
@@ -25,7 +24,7 @@ class Question(NamedTuple):
     name: str
     # What the user and the assistant said, in turn. Some templates have no system role.
     turns: tuple[str, ...]
-    max_tokens: int = _REPLY_TOKENS
+    max_tokens: int = 24
     scored: bool = False
 
 
@@ -97,18 +96,17 @@ class Session:
         with ThreadPoolExecutor(len(questions)) as pool:
             return list(pool.map(self.ask, questions, [cache] * len(questions), delays))
 
-    def cold(self, questions: Sequence[Question]) -> None:
+    def cold(self, questions: Sequence[Question]) -> list[Answer]:
         """Where the server can't be asked for a cold run, only a prompt's first use is one."""
         for question in questions:
             if question not in self._colds:
                 answer = self._colds[question] = self.ask(question)
                 if answer.cached_tokens is not None:
                     self.warmest = max(self.warmest or 0, answer.cached_tokens)
+        return [self._colds[question] for question in questions]
 
     def judge(self, row: Row, questions: Sequence[Question], answers: Sequence[Answer]) -> None:
-        self.cold(questions)
-        for question, answer in zip(questions, answers, strict=True):
-            cold = self._colds[question]
+        for question, cold, answer in zip(questions, self.cold(questions), answers, strict=True):
             others = {q.name: other for q, other in self._colds.items() if q.turns != question.turns}
             finding = compare(cold, answer, self._tolerance, others)
             # A cold answer can be wrong too, if the server's cache can't be avoided.
@@ -198,8 +196,7 @@ def _large_messages(session: Session, row: Row) -> str:
     questions = [
         q._replace(max_tokens=2, scored=True) for q in _questions(session, "scored prompt", [300] * 4)
     ]
-    session.cold(questions[:1])
-    if not session.ask(questions[0]).scores:
+    if not session.cold(questions[:1])[0].scores:
         raise Skipped("the server gives no prompt_logprobs")
     session.cold(questions)
     session.judge(row, questions * 4, session.together(questions * 4, "scored", slow=True))

@@ -55,7 +55,7 @@ class Server:
                     time.sleep(delay)
                     data = reply.read()
             except Refusal as refusal:
-                if refusal.status in (401, 403) or refusal.status < 400:
+                if refusal.status < 400 or (refusal.status in (401, 403) and not self._has_answered):
                     raise
                 if refusal.status not in _BUSY or retries == _RETRIES:
                     message = f"{self.place} answered {refusal.status} {refusal.said[:300]!r}"
