@@ -1,30 +1,17 @@
 """What the engine asks of a model family."""
 
-from types import NoneType
-from typing import Annotated, Any, Protocol, TypeVar, get_args
+from typing import Annotated, Any, Protocol
 
 import msgspec
 
 from isoserve.backends.base import CacheDtype, CacheShape, Operations
-from isoserve.errors import SetupError
+from isoserve.weights.fields import parse as parse
 from isoserve.weights.loader import Loader
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
 Length = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
 Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e30)]
-T = TypeVar("T", bound=msgspec.Struct)
-
-
-def parse(fields: dict[str, Any], into: type[T]) -> T:
-    """The fields of `config.json` that `into` names. A null counts as absent, unless it may be None."""
-    nullable = {field.name for field in msgspec.structs.fields(into) if NoneType in get_args(field.type)}
-    try:
-        return msgspec.convert(
-            {key: value for key, value in fields.items() if value is not None or key in nullable}, into
-        )
-    except msgspec.ValidationError as error:
-        raise SetupError(f"The model's config is invalid ({error}); repair config.json.") from error
 
 
 class Model(Protocol):

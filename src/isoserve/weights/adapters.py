@@ -5,9 +5,8 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.weights.checkpoint import Checkpoint
+from isoserve.weights.fields import matches, parse
 from isoserve.weights.locate import locate, read_json
 
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -113,10 +113,7 @@ def _read_settings(folder: Path) -> _Settings:
             f"The adapter uses {', '.join(refused)}, and only plain LoRA is supported; "
             "merge it into the model instead."
         )
-    try:
-        return msgspec.convert(fields, _Settings)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"{CONFIG} has a bad value ({error}); correct it.") from error
+    return parse(fields, _Settings, "adapter's config", f"correct {CONFIG}")
 
 
 def _modules(tensors: Iterable[str]) -> list[str]:
@@ -177,15 +174,5 @@ def _by_pattern(values: Mapping[str, T], module: str, default: T) -> T:
     return next((value for key, value in values.items() if _matches(rf"(.*\.)?({key})", module)), default)
 
 
-# A config may have a pattern for each module, which is more than the library's own cache holds.
-@lru_cache(maxsize=4096)
-def _compile(pattern: str) -> Any:
-    return regex.compile(pattern)
-
-
 def _matches(pattern: str, module: str) -> bool:
-    try:
-        # The engine waits meanwhile, and a pattern can backtrack for years.
-        return bool(_compile(pattern).fullmatch(module, timeout=1))
-    except (regex.error, TimeoutError, RecursionError, OverflowError, ValueError) as error:
-        raise SetupError(f"{CONFIG} has the bad regex {pattern!r:.200} ({error}); correct it.") from error
+    return matches(pattern, module, CONFIG, whole=True)

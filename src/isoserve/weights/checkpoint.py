@@ -5,8 +5,9 @@ import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -41,7 +42,7 @@ Rename = Callable[[str], str | None]
 
 class _Header(msgspec.Struct):
     dtype: str
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[int, ...], msgspec.Meta(max_length=16)]
     data_offsets: tuple[int, int]
 
 
@@ -66,11 +67,15 @@ def _read_header(file: Path) -> Iterator[Entry]:
             room = os.fstat(stream.fileno()).st_size - 8 - length
             if length > _MAX_HEADER_BYTES or room < 0:
                 raise ValueError("its header is cut short, or it is a Git LFS pointer")
-            fields = msgspec.json.decode(stream.read(length), type=dict[str, Any])
+            fields = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
         fields.pop("__metadata__", None)
-        headers = msgspec.convert(fields, dict[str, _Header])
+        headers = {name: msgspec.json.decode(text, type=_Header) for name, text in fields.items()}
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise _broken(file, error) from error
+    # The format forbids it, and it would let a small file fill the memory.
+    spans = sorted(header.data_offsets for header in headers.values())
+    if any(start < end for (_, end), (start, _) in pairwise(spans)):
+        raise _broken(file, "its tensors overlap")
     for name, header in headers.items():
         start, end = header.data_offsets
         if not 0 <= start <= end <= room:
@@ -86,7 +91,10 @@ def weight_files(folder: Path, single: str = SINGLE) -> list[str]:
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
         raise SetupError(f"{index} has no valid weight_map; download the model again.")
-    return sorted(set(files.values()))
+    names = sorted(set(files.values()))
+    if outside := [name for name in names if name.startswith("/") or ".." in name.split("/")]:
+        raise SetupError(f"{index} names {outside[0]!r:.200}, outside its folder; download the model again.")
+    return names
 
 
 class Checkpoint:

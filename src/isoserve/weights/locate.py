@@ -32,6 +32,8 @@ def locate(
             )
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
+        # A token that no header can hold is quoted, header and all.
+        reason = reason.partition("Bearer ")[0]
         raise SetupError(
             f"{name!r} is not a folder and can't be fetched from the Hugging Face hub ({reason}); "
             "check the name, --revision and the network, and set HF_TOKEN if the model is gated."

@@ -15,7 +15,6 @@ from isoserve.weights.formats.common import (
     group_span,
     holds,
     listed,
-    parse,
     read_floats,
     read_words,
     transposed,
@@ -50,7 +49,7 @@ class Awq(Settings, frozen=True):
 
     @staticmethod
     def of(settings: dict[str, Any]) -> "Awq":
-        scheme = parse({new: settings.get(old) for old, new in _ALIASES.items()} | settings, Awq)
+        scheme = Awq.parsed({new: settings.get(old) for old, new in _ALIASES.items()} | settings)
         if scheme.bits != 4:
             raise unsupported(f"{scheme.bits}-bit AWQ", "a 4-bit checkpoint")
         # That backend has a packing of its own, whatever the version says.

@@ -17,7 +17,6 @@ from isoserve.weights.formats.common import (
     damaged,
     holds,
     listed,
-    parse,
     read_floats,
     stored_as,
     unsupported,
@@ -91,7 +90,7 @@ class Bitsandbytes(Settings, frozen=True):
 
     @staticmethod
     def of(settings: dict[str, Any]) -> "Bitsandbytes":
-        scheme = parse(settings, Bitsandbytes)
+        scheme = Bitsandbytes.parsed(settings)
         if scheme.load_in_8bit:
             raise unsupported("8-bit bitsandbytes", "a 4-bit checkpoint")
         if scheme.bnb_4bit_quant_type not in ("nf4", "fp4"):

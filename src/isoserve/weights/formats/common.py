@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import combinations
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from isoserve.backends.stored import Quantized
 from isoserve.errors import SetupError
 from isoserve.weights.checkpoint import Checkpoint
+from isoserve.weights.fields import parse
 
 Count = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
-T = TypeVar("T")
 # Rows to rearrange at a time, so that the temporaries stay in cache.
 BAND = 32
 # Columns to transpose at a time. With a power of two, their rows would collide in the cache.
@@ -27,15 +27,9 @@ class Settings(msgspec.Struct, frozen=True):
     def identity(self) -> str:
         return repr(self)
 
-
-def parse(settings: dict[str, Any], into: type[T]) -> T:
-    """The settings that `into` names. A null counts as absent."""
-    try:
-        return msgspec.convert({key: value for key, value in settings.items() if value is not None}, into)
-    except msgspec.ValidationError as error:
-        raise SetupError(
-            f"The model's quantization config is invalid ({error}); repair it or download the model again."
-        ) from error
+    @classmethod
+    def parsed(cls, settings: dict[str, Any]) -> Self:
+        return parse(settings, cls, "model's quantization config", "repair it or download the model again")
 
 
 def unsupported(what: str, instead: str) -> SetupError:

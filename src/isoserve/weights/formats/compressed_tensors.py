@@ -1,6 +1,5 @@
 """What llm-compressor writes: FP8, W8A8 and W4A16, which may differ from module to module."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -9,13 +8,13 @@ import numpy as np
 from isoserve.backends.stored import Code, Quantized, unpack_nibbles
 from isoserve.errors import SetupError
 from isoserve.weights.checkpoint import Checkpoint
+from isoserve.weights.fields import matches
 from isoserve.weights.formats.base import Layout
 from isoserve.weights.formats.common import (
     Count,
     Settings,
     damaged,
     holds,
-    parse,
     read_float8,
     read_scales,
     read_words,
@@ -91,7 +90,7 @@ class _Group(msgspec.Struct, frozen=True):
 
 def _matches(module: str, target: str) -> bool:
     if target.startswith("re:"):
-        return any(re.match(target[3:], name) for name in spellings(module))
+        return any(matches(target[3:], name) for name in spellings(module))
     return target == "Linear" or target in spellings(module)
 
 
@@ -106,7 +105,7 @@ class CompressedTensors(Settings, frozen=True):
 
     @staticmethod
     def of(settings: dict[str, Any]) -> "CompressedTensors":
-        scheme = parse(settings, CompressedTensors)
+        scheme = CompressedTensors.parsed(settings)
         # A dense one only records how many weights are zero.
         if scheme.sparsity_config and (stored := scheme.sparsity_config.get("format")) != "dense":
             raise unsupported(f"A sparsity_config of format {stored!r}", "a dense checkpoint")
@@ -116,10 +115,7 @@ class CompressedTensors(Settings, frozen=True):
         if "Embedding" in targets:
             raise unsupported("A quantized Embedding", "a checkpoint that quantizes only Linear")
         for target in (*targets, *scheme.ignore):
-            try:
-                _matches("", target)
-            except (re.error, OverflowError, RecursionError) as error:
-                raise SetupError(f"{target!r} is a broken pattern ({error}); repair config.json.") from error
+            _matches("", target)
         for group in scheme.config_groups.values():
             if group.weights:
                 group.weights.check(group.format or scheme.format)

@@ -10,7 +10,6 @@ from isoserve.weights.formats.common import (
     Settings,
     holds,
     listed,
-    parse,
     read_float8,
     skip_activations,
     stored_as,
@@ -45,7 +44,7 @@ class Fp8(Settings, frozen=True):
 
     @staticmethod
     def of(settings: dict[str, Any]) -> "Fp8":
-        scheme = parse(settings, Fp8)
+        scheme = Fp8.parsed(settings)
         if scheme.fmt not in ("e4m3", "e4m3fn"):
             raise unsupported(f"FP8 with fmt {scheme.fmt!r}", "e4m3")
         if scheme.expert_dtype != "fp8":
@@ -72,7 +71,7 @@ class ModelOpt(Settings, frozen=True):
     @staticmethod
     def of(settings: dict[str, Any]) -> "ModelOpt":
         inner = settings.get("quantization")
-        scheme = parse(inner if isinstance(inner, dict) else settings, ModelOpt)
+        scheme = ModelOpt.parsed(inner if isinstance(inner, dict) else settings)
         if scheme.quant_algo != "FP8":
             raise unsupported(f"ModelOpt's quant_algo {scheme.quant_algo!r}", "its FP8")
         return scheme

@@ -1,6 +1,5 @@
 """4-bit GPTQ: words packed along the inputs, whose groups needn't be consecutive."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -8,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.stored import Quantized, unpack_nibbles
-from isoserve.errors import SetupError
 from isoserve.weights.checkpoint import Checkpoint
+from isoserve.weights.fields import matches
 from isoserve.weights.formats.base import Layout
 from isoserve.weights.formats.common import (
     BAND,
@@ -18,7 +17,6 @@ from isoserve.weights.formats.common import (
     group_span,
     holds,
     listed,
-    parse,
     read_floats,
     read_words,
     row_bytes,
@@ -71,17 +69,14 @@ class Gptq(Settings, frozen=True):
     def of(settings: dict[str, Any]) -> "Gptq":
         format = settings.get("checkpoint_format") or settings.get("format")
         format = "marlin" if settings.get("is_marlin_format") else format
-        scheme = parse(settings | {"checkpoint_format": format and str(format).lower()}, Gptq)
+        scheme = Gptq.parsed(settings | {"checkpoint_format": format and str(format).lower()})
         if scheme.bits != 4:
             raise unsupported(f"{scheme.bits}-bit GPTQ", "a 4-bit checkpoint")
         if scheme.checkpoint_format not in ("gptq", "gptq_v2"):
             raise unsupported(f"GPTQ's checkpoint_format {scheme.checkpoint_format!r}", "gptq or gptq_v2")
         group_span(scheme.group_size)
         for pattern, changes in scheme.dynamic.items():
-            try:
-                re.compile(pattern.removeprefix("-:").removeprefix("+:"))
-            except (re.error, OverflowError, RecursionError) as error:
-                raise SetupError(f"{pattern!r} is a broken pattern ({error}); repair config.json.") from error
+            matches(pattern.removeprefix("-:").removeprefix("+:"), "")
             for key, value in (changes or {}).items():
                 if key in ("bits", "group_size") and value != getattr(scheme, key) and pattern[:2] != "-:":
                     raise unsupported(f"GPTQ with a dynamic {key} for {pattern!r}", "one for all modules")
@@ -94,7 +89,7 @@ class Gptq(Settings, frozen=True):
             steps = ((step,) if isinstance(step, str) else step for step in self.modules_in_block_to_quantize)
             chosen = not self.modules_in_block_to_quantize or any(listed(module, step) for step in steps)
         plain = (pattern[2:] for pattern in self.dynamic if pattern.startswith("-:"))
-        if not chosen or any(re.match(pattern, name) for pattern in plain for name in spellings(module)):
+        if not chosen or any(matches(pattern, name) for pattern in plain for name in spellings(module)):
             return None
         return Layout("int4", group_span(self.group_size))
 
