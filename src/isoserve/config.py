@@ -81,11 +81,13 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     return_tokens_as_token_ids: bool = False
     enable_request_id_headers: bool = False
     enable_tokenizer_info_endpoint: bool = False
+    disable_fastapi_docs: bool = False
     stream_interval: int = 1
 
     max_num_queued_reqs: int | None = None
     max_num_queued_tokens: int | None = None
     watchdog_timeout: float = 10.0
+    shutdown_timeout: float | None = None
     audit_rate: float = 0.0
 
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"] | None = None

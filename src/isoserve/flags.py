@@ -111,9 +111,11 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "return_tokens_as_token_ids": Flag("switch", "name tokens token_id:N in logprobs"),
         "enable_request_id_headers": Flag("switch", "send X-Request-Id"),
         "enable_tokenizer_info_endpoint": Flag("switch", "add /tokenizer_info"),
+        "disable_fastapi_docs": Flag("switch", "leave out /openapi.json"),
         "stream_interval": Flag("value", "tokens in a chunk (1)"),
-        "max_num_queued_reqs": Flag("value", "answer 503 past this many unfinished requests"),
-        "max_num_queued_tokens": Flag("size", "answer 503 past this many unread prompt tokens"),
+        "max_num_queued_reqs": Flag("value", "answer 503 past this many unfinished choices (32768)"),
+        "max_num_queued_tokens": Flag("size", "answer 503 past this many unread prompt tokens (8m)"),
+        "shutdown_timeout": Flag("value", "seconds that open requests get after SIGTERM (no limit)"),
         "watchdog_timeout": Flag("value", "seconds before a stalled engine is replaced (10)"),
         "audit_rate": Flag("value", "the share of replies to compute again without the cache (0)"),
     },
@@ -165,7 +167,7 @@ def _kinds(**names: str) -> dict[str, Any]:
 _NO_EFFECT: dict[str, Kind] = _kinds(
     switch="""enforce_eager enable_expert_parallel enable_eplb disable_custom_all_reduce disable_cascade_attn
         async_scheduling fully_sharded_loras disable_log_requests enable_reasoning
-        disable_async_output_proc disable_fastapi_docs""",
+        disable_async_output_proc""",
     value="""optimization_level max_cudagraph_capture_size performance_mode attention_backend moe_backend
         all2all_backend dcp_comm_backend cp_kv_cache_interleave_size prefix_caching_hash_algo cpu_offload_gb
         api_server_count max_parallel_loading_workers safetensors_load_strategy model_impl swap_space
@@ -225,7 +227,7 @@ _RARE_NO_EFFECT: dict[str, Kind] = {
             enable_layerwise_nvtx_tracing enable_mfu_metrics enable_logging_iteration_details
             jit_monitor_verbose aggregate_engine_logging""",
         value="""disable_access_log_for_endpoints h11_max_incomplete_event_size h11_max_header_count
-            show_hidden_metrics_for_version kv_cache_metrics_sample jit_monitor_mode shutdown_timeout""",
+            show_hidden_metrics_for_version kv_cache_metrics_sample jit_monitor_mode""",
     ),
     # Gone from vLLM, but still in scripts.
     **_kinds(
@@ -323,7 +325,7 @@ _RARE_REFUSED: dict[str, Refusal] = {
 REFUSED = _REFUSED | _RARE_REFUSED
 
 # A prefix means one of these only if it fits no other flag, so they make no known prefix ambiguous.
-RARE = frozenset({"log_level", *_RARE_NO_EFFECT, *_RARE_REFUSED})
+RARE = frozenset({"log_level", "shutdown_timeout", *_RARE_NO_EFFECT, *_RARE_REFUSED})
 
 
 def spelled(name: str) -> str:

@@ -18,6 +18,16 @@ MAX_BAD_WORDS = 1024
 MAX_STRING_LENGTH = 1024
 MAX_LOGPROB_TOKEN_IDS = 1024
 MAX_PATTERN_SIZE = 1024
+# Token ids in one list, which is several times any vocabulary.
+MAX_LISTED = 1_000_000
+MAX_SALT_LENGTH = 128
+RANGES = {
+    "temperature": (0, 2),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "history_penalty": (0, 4),
+}
 
 
 def brief(value: object) -> str:
@@ -29,7 +39,7 @@ def brief(value: object) -> str:
 
 
 def check_integer(name: str, value: Any, low: int, high: int = INT64_MAX) -> int:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if not isinstance(value, (int, numbers.Integral)) or not low <= int(value) <= high:
         only_low = high == INT64_MAX and low != INT64_MIN and not (isinstance(value, int) and value > high)
         span = f"of at least {low}" if only_low else f"from {low} to {high}"
         raise RequestError(f"{name} must be an integer {span}, not {brief(value)}.", name)
@@ -38,7 +48,7 @@ def check_integer(name: str, value: Any, low: int, high: int = INT64_MAX) -> int
 
 def _number(name: str, value: Any, low: float, high: float, span: str | None = None) -> float:
     # Written so that NaN fails.
-    if not isinstance(value, numbers.Real) or not (value >= low and value <= high):  # type: ignore[operator]
+    if not isinstance(value, (float, numbers.Real)) or not (value >= low and value <= high):  # type: ignore[operator]
         raise RequestError(f"{name} must be {span or f'from {low} to {high}'}, not {brief(value)}.", name)
     return float(value)
 
@@ -52,7 +62,7 @@ def _items(name: str, values: Any, most: int = INT64_MAX) -> list[Any]:
     return items
 
 
-def _token_ids(name: str, values: Any, most: int = INT64_MAX) -> list[int]:
+def _token_ids(name: str, values: Any, most: int = MAX_LISTED) -> list[int]:
     return [check_integer(name, value, 0) for value in dict.fromkeys(_items(name, values, most))]
 
 
@@ -200,7 +210,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
         self.n = check_integer("n", self.n, 1)
         if self.seed is not None:
             self.seed = None if self.seed == -1 else check_integer("seed", self.seed, INT64_MIN)
-        self.temperature = _number("temperature", self.temperature, 0, 2)
+        for name, (low, high) in RANGES.items():
+            setattr(self, name, _number(name, getattr(self, name), low, high))
         if 0 < self.temperature < 0.01:
             self.temperature = 0.01
         if self.n > 1 and self.temperature == 0:
@@ -208,10 +219,6 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
         tiny, huge = math.ulp(0), math.nextafter(math.inf, 0)
         self.top_p = _number("top_p", self.top_p, tiny, 1, "above 0 and at most 1")
         self.top_k = check_integer("top_k", self.top_k, -1)
-        self.min_p = _number("min_p", self.min_p, 0, 1)
-        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.history_penalty = _number("history_penalty", self.history_penalty, 0, 4)
         self.repetition_penalty = _number(
             "repetition_penalty", self.repetition_penalty, tiny, huge, "finite and above 0"
         )

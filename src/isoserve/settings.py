@@ -49,6 +49,7 @@ _LEAST = {
     "max_log_len": 0,
     "gpu_memory_utilization": 0.001,
     "watchdog_timeout": 0.1,
+    "shutdown_timeout": 0,
     "audit_rate": 0,
 }
 _MOST = {"port": 65535, "gpu_memory_utilization": 1, "audit_rate": 1, "threads": 4096}

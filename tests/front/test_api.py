@@ -237,11 +237,11 @@ def test_lax_types_and_unknown_fields(tiny):
             "max_tokens": 2.0,
             "model": "",
             "stop": None,
-            "odd\nname": 1,
+            "odd_name": 1,
             "user": "u",
         }
         assert tiny.choice("a", seed=1, response_format={"type": "text"}, **lax) == strict
-    assert tiny.log.count("unknown request field 'odd\\nname'") == 1
+    assert tiny.log.count("unknown request field 'odd_name'") == 1
     saved = json.dumps({"prompt": "a"}).encode("utf-8-sig")
     assert tiny.http.post(
         "/v1/completions", content=saved, headers={"Content-Type": "application/json"}

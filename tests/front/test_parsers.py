@@ -439,7 +439,6 @@ def test_the_compiler_outlives_a_slow_grammar_and_a_deep_one(monkeypatch):
     [
         ("pick one of hermes", {"tool_call_parser": "nope"}),
         ("pick one of deepseek_r1", {"structured_outputs_config": {"reasoning_parser": "nope"}}),
-        ("needs --tool-call-parser", {"enable_auto_tool_choice": True}),
         ("nope", {"structured_outputs_config": {"nope": 1}}),
         ("--skip-tokenizer-init", {"reasoning_parser": "qwen3", "skip_tokenizer_init": True}),
     ],

@@ -6,13 +6,17 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
+
+import msgspec
 
 from isoserve.config import Config
 from isoserve.errors import SetupError
 from isoserve.flags import ALIASES, BUILT, NO_EFFECT, RARE, REFUSED, Kind, spelled
 from isoserve.logs import start_logging
+from isoserve.nesting import MAX_DEPTH, deeper_than
 from isoserve.settings import parse_json, parse_size, resolve
 
 logger = logging.getLogger("isoserve")
@@ -20,10 +24,16 @@ logger = logging.getLogger("isoserve")
 _KINDS: dict[str, Kind] = {name: flag.kind for name, flag in (BUILT | REFUSED).items()} | NO_EFFECT
 # Each name's kind and other spellings.
 OwnFlags = Mapping[str, tuple[Kind, Sequence[str]]]
+# These stay in this process, so they may be any bytes.
+_RAW = ("api_key", "uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
+_SECRET = ("--api-key", "--hf-token")
+_MAX_FILE_SIZE = 2**22
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # The value may be a key.
+        message = re.sub(r"(?s)(ambiguous option: [^=]*)=.* could match", r"\1 could match", message)
         raise SetupError(f"{message[0].upper()}{message[1:]}; see {self.prog} --help.")
 
 
@@ -50,6 +60,8 @@ def parse_command(prog: str, arguments: Sequence[str], own: OwnFlags) -> tuple[C
         dotted = [entry for entry in dotted_in_file if entry[0] not in flags] + dotted
     for name, keys, text in dotted:
         flags[name] = _with_key(name, flags.get(name), keys, text) if name in BUILT else text
+    for name, value in flags.items():
+        _check_text(name, value)
     options = {name: flags.pop(name) for name in own if name in flags}
     config = resolve(flags, unknown)
     if config.server.log_level:
@@ -57,6 +69,19 @@ def parse_command(prog: str, arguments: Sequence[str], own: OwnFlags) -> tuple[C
         os.environ["VLLM_LOGGING_LEVEL"] = config.server.log_level
         start_logging()
     return config, options
+
+
+def _check_text(name: str, value: Any) -> None:
+    """What the engine and clients are sent must be JSON in UTF-8."""
+    if name not in BUILT or name in _RAW:
+        return
+    value = parse_json(name, value) if BUILT[name].kind == "json" else value
+    if deeper_than(value, MAX_DEPTH):
+        raise SetupError(f"{spelled(name)} may nest at most {MAX_DEPTH} deep.")
+    try:
+        msgspec.json.encode(value)
+    except UnicodeError:
+        raise SetupError(f"{spelled(name)} must be text in UTF-8.") from None
 
 
 def _parse(
@@ -91,12 +116,18 @@ def _parse(
             dotted.append((names[0], keys, text))
 
     namespace, extras = parser.parse_known_args(plain, _Flags())
+    # A stray word may be a key: a second one after `=`, or one that starts with a dash.
+    secret = any(word.partition("=")[0] in _SECRET for word in plain)
+    if secret and any(re.match("-[A-Za-z].{7}", extra) for extra in extras):
+        parser.error("a long word starts with one dash; if it is a key, write it as --api-key=KEY")
     unknown += [extra.partition("=")[0] for extra in extras if re.match("--?[A-Za-z]", extra)]
     flags = vars(namespace)
     # With an unknown flag about, a stray word may be its value.
     if extras and not unknown:
         if len(extras) > 1 or "model" in flags:
-            parser.error(f"{extras[-1]!r} is neither the model nor a flag's value")
+            parser.error(
+                f"{'a word' if secret else repr(extras[-1])} is neither the model nor a flag's value"
+            )
         flags["model"] = extras[0]
     return flags, dotted, unknown
 
@@ -167,14 +198,24 @@ def _file_arguments(path: Path, own: OwnFlags) -> list[str]:
     try:
         # Given bytes, PyYAML reads the byte order mark.
         data = path.read_bytes()
+        if _expanded_size(yaml.compose(data, yaml.BaseLoader), {}) > _MAX_FILE_SIZE:
+            raise SetupError(
+                f"{str(path)!r} is over {_MAX_FILE_SIZE >> 20} MiB with its aliases written out."
+            )
         entries = yaml.safe_load(data)
         # The same with every value as typed: the key 0123 isn't 83, nor the name 3.10 the number 3.1.
         typed = yaml.load(data, yaml.BaseLoader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        reason = str(error)
+    except SetupError:
+        raise
+    except Exception as error:
+        # PyYAML lets out whatever Python raises for a value that doesn't fit its tag, and quotes the value.
+        reason = str(error) if isinstance(error, OSError) else "a value is too deep, or doesn't fit its type"
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             # Its own message quotes the line, which may hold a key.
-            reason = f"line {error.problem_mark.line + 1}: {error.problem}"
+            problem = re.sub(
+                r"(?s)(alias|tag|handle|anchor) ['\"].*", r"\1; quote the value", error.problem or ""
+            )
+            reason = f"line {error.problem_mark.line + 1}: {problem}"
         elif isinstance(error, yaml.reader.ReaderError):
             reason = f"it isn't UTF-8 text at byte {error.position}"
         raise SetupError(f"Can't read {str(path)!r} as YAML ({reason}); correct the file.") from error
@@ -204,5 +245,18 @@ def _file_arguments(path: Path, own: OwnFlags) -> list[str]:
     return arguments
 
 
+def _expanded_size(node: Any, known: dict[int, int]) -> int:
+    """Aliases of aliases can make a few lines stand for gigabytes."""
+    if node is None or isinstance(node.value, str):
+        return 1 + len(node.value) if node else 0
+    if id(node) not in known:
+        children = chain.from_iterable(node.value) if node.id == "mapping" else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
+
+
 def _as_text(value: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
+    try:
+        return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"A value in the --config file isn't JSON ({error}); quote it.") from error

@@ -1,15 +1,17 @@
 """Counts the work that the server has taken on, and refuses more once it is full."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from isoserve.config import Config, ServerConfig
 from isoserve.server.job import Job, Load, busy
+from isoserve.server.wire import SMALL_BODY
 
 # Twice what one request may hold, so that no single request shuts the others out.
 _QUEUED_TOKENS = 8_000_000
+MAX_HELD_BYTES = 512 * 2**20
 
 
 def bounded(config: Config) -> Config:
@@ -26,6 +28,24 @@ class Queue:
     def __init__(self, config: ServerConfig) -> None:
         self._choices, self._tokens = config.max_num_queued_reqs, config.max_num_queued_tokens
         self._load = Load()
+        self._bytes = 0
+
+    @contextmanager
+    def holding_body(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function to call with the body's size as it grows. A small body always has room."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            if size > SMALL_BODY and self._choices is not None:
+                if self._bytes + size - held > MAX_HELD_BYTES:
+                    raise busy("The server holds too many large requests")
+                self._bytes, held = self._bytes + size - held, size
+
+        try:
+            yield hold
+        finally:
+            self._bytes -= held
 
     @contextmanager
     def holding(self, job: Job) -> Iterator[None]:

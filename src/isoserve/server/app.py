@@ -1,10 +1,9 @@
 """The routes."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -24,42 +23,24 @@ from isoserve.server.chat import ChatCompletion
 from isoserve.server.completions import Completion
 from isoserve.server.gate import Gate
 from isoserve.server.generation import encode, error_body
-from isoserve.server.job import ApiError
+from isoserve.server.intake import Handler, Intake, Post
+from isoserve.server.job import ApiError, hung_up
 from isoserve.server.lora import load_adapter, unload_adapter
 from isoserve.server.messages import Message, count_tokens, error_of
+from isoserve.server.openapi import describe
 from isoserve.server.responses import ModelResponse
 from isoserve.server.service import Service
 from isoserve.server.store import Store
 from isoserve.server.tokenize import detokenize, json_response, tokenize
 
-# Takes a body's fields and the X-Request-Id header.
-Handler = Callable[[Service, Mapping[str, Any], str | None], ASGIApp]
-
-# A smaller body is quicker to prepare than to hand to a thread.
-_SMALL_BODY = 2**14
-
 
 def create_app(service: Service) -> ASGIApp:
     config = service.config.server
     started = int(time.time())
-    # Two at a time bounds the memory of large bodies, and leaves the engine its cores.
-    preparing = asyncio.Semaphore(2)
+    intake = Intake(service)
 
     def post(path: str, handler: Handler) -> Route:
-        async def endpoint(request: Request) -> ASGIApp:
-            body = await wire.read_body(request)
-
-            def prepare() -> ASGIApp:
-                return handler(service, wire.parse(body), request.headers.get("x-request-id"))
-
-            # A kept response can make a long chat of a short body.
-            small = len(body) <= _SMALL_BODY and b"previous_response_id" not in body
-            if small and not config.trust_request_chat_template:
-                return prepare()
-            async with preparing:
-                return await asyncio.to_thread(prepare)
-
-        return Route(path, endpoint, methods=["POST"])
+        return Route(path, Post(intake, handler), methods=["POST"])
 
     async def health(request: Request) -> Response:
         return Response(status_code=200 if service.client.healthy else 503)
@@ -88,6 +69,13 @@ def create_app(service: Service) -> ASGIApp:
             {"success": await service.client.reset_prefix_cache(query.reset_running_requests)}
         )
 
+    @cache
+    def description() -> bytes:
+        return encode(describe(service, routes))
+
+    async def openapi(request: Request) -> Response:
+        return Response(description(), media_type="application/json")
+
     store = Store()
     routes = [
         post("/v1/chat/completions", ChatCompletion),
@@ -114,6 +102,8 @@ def create_app(service: Service) -> ASGIApp:
         routes.append(Route("/v1/unload_lora_adapter", partial(unload_adapter, service), methods=["POST"]))
     if config.dev_mode:
         routes.append(Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]))
+    if not config.disable_fastapi_docs:
+        routes.append(Route("/openapi.json", openapi))
 
     errors = dict.fromkeys(
         (ApiError, RequestError, HTTPException, ClientDisconnect, Exception), _error_response
@@ -169,7 +159,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
         error = ApiError(400, "BadRequestError", str(error), error.param)
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(499, "BadRequestError", "The client closed the connection.")
+        error = hung_up()
     elif not isinstance(error, ApiError):
         error = ApiError(500, "InternalServerError", "The server failed; its log has the details.")
     headers = {"Retry-After": "1"} if error.status == 503 else None

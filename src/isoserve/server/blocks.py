@@ -10,9 +10,10 @@ from isoserve.server.chat import ChatCompletion
 from isoserve.server.generation import Json, encode
 from isoserve.server.job import Choice
 from isoserve.server.service import Service
+from isoserve.text.reply import Reply
 
 # These shape a chat completion, and have no place in the other APIs' replies.
-_CHAT_ONLY = ("echo", "logprobs", "prompt_logprobs", "return_token_ids", "return_prompt_text")
+CHAT_ONLY = ("echo", "logprobs", "prompt_logprobs", "return_token_ids", "return_prompt_text")
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Block:
 
 
 def refuse_chat_fields(fields: Mapping[str, Any]) -> None:
-    for name in (*_CHAT_ONLY, "n"):
+    for name in (*CHAT_ONLY, "n"):
         if fields.get(name, False) is not False and not (name == "n" and fields[name] == 1):
             raise RequestError(f"Only /v1/chat/completions takes {name}; leave it out.", name)
 
@@ -41,8 +42,11 @@ class BlockReply(ChatCompletion):
 
     def __init__(self, service: Service, fields: Mapping[str, Any], header_id: str | None) -> None:
         super().__init__(service, fields, header_id)
-        self.reply = self.replies[0]
         self.blocks: list[Block] = []
+
+    @property
+    def reply(self) -> Reply:
+        return self.replies[0]
 
     @abstractmethod
     def opened(self, block: Block) -> list[Json]: ...

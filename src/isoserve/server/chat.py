@@ -157,7 +157,7 @@ class ChatCompletion(Generation):
         )
 
     def deltas(self, choice: Choice) -> list[Json]:
-        reply, index, start = choice.reply, choice.index, choice.sent
+        reply, index, start = self.replies[choice.index], choice.index, choice.sent
         deltas = [self._delta(index, part) for part in self.parts(index, start)]
         if not deltas and (reply.finish_reason or self._with_logprobs or self.with_ids):
             deltas = [{}]

@@ -24,17 +24,29 @@ class Format(NamedTuple):
     param: str
 
 
-class _Schema(msgspec.Struct):
+class JsonSchema(msgspec.Struct):
     schema: dict[str, Any] | bool
 
 
-class _ResponseFormat(msgspec.Struct):
+class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: _Schema | None = None
+    json_schema: JsonSchema | None = None
 
 
 class _Body(msgspec.Struct):
-    response_format: _ResponseFormat = msgspec.field(default_factory=lambda: _ResponseFormat("text"))
+    response_format: ResponseFormat = msgspec.field(default_factory=lambda: ResponseFormat("text"))
+
+
+class FormatsBody(_Body):
+    """All the fields, for the OpenAPI description."""
+
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
 
 
 def read_format(fields: Mapping[str, Any]) -> Format | None:

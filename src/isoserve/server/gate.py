@@ -14,8 +14,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from isoserve.server.service import Service
 
-_OPEN = ("/health", "/ping", "/version", "/metrics")
+OPEN = ("/health", "/ping", "/version", "/metrics")
 _METHODS = ("GET", "POST", "HEAD", "OPTIONS", "PUT", "PATCH", "DELETE")
+
+
+class Withheld(Exception):
+    """Stands in for an exception, whose message may quote a prompt."""
 
 
 class Gate:
@@ -48,13 +52,18 @@ class Gate:
             await send(message)
 
         try:
-            if self._keys and path not in _OPEN and method != "OPTIONS" and not self._has_key(headers):
+            if self._keys and path not in OPEN and method != "OPTIONS" and not self._has_key(headers):
                 await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send_marked)
             else:
                 await self._app(scope, receive, send_marked)
+        except Exception as error:
+            if self._config.enable_log_requests:
+                raise
+            note = f"{type(error).__name__}, whose message is shown only with --enable-log-requests"
+            raise Withheld(note).with_traceback(error.__traceback__) from None
         finally:
             # Labels come from fixed lists, so that clients can't make up new series.
-            if path not in _OPEN:
+            if path not in OPEN:
                 handler = path if path in self._paths else "none"
                 self._metrics.answered(
                     handler, method if method in _METHODS else "other", status, time.monotonic() - start

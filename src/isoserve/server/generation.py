@@ -16,13 +16,15 @@ from starlette.types import Receive, Scope, Send
 from isoserve.config import served_names
 from isoserve.errors import RequestError
 from isoserve.request import Logprobs, Sampling
-from isoserve.sampling_params import SamplingParams, check_integer
+from isoserve.sampling_params import MAX_LISTED, SamplingParams, check_integer
 from isoserve.server import wire
 from isoserve.server.formats import read_format
-from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, ApiError, Choice, Job
+from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, ApiError, Choice, Job, hung_up
+from isoserve.server.lanes import disconnected
 from isoserve.server.service import Service
 from isoserve.server.wire import GenerationBody, StreamOptions
 from isoserve.text.parsing import Form
+from isoserve.text.places import Place, need
 from isoserve.text.processor import Prompt
 from isoserve.text.reply import Reply, entries
 
@@ -35,13 +37,14 @@ encode = msgspec.json.Encoder().encode
 LOGPROB_FLOOR = -9999.0
 # What a request holds or sends back of its prompts costs memory and no compute, so it has a limit.
 MAX_PROMPT_VALUES = 4_000_000
-MAX_LISTED_TOKENS = 1_000_000
 MAX_GRAMMAR_COPIES = 32_000_000
 MAX_REQUEST_ID_LENGTH = 256
 # A stream whose tokens are held back says this often that it is alive.
 _QUIET_SECONDS = 10
 # Past this many values, a reply is built on another thread, so that streams keep flowing.
 _LARGE = 20_000
+# Past this many choices or words to ban, so is a request.
+_MANY = 128
 
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -134,15 +137,17 @@ class Generation(ABC):
             raise RequestError(f"A request may have at most {server.max_prompts} prompts.", "prompt")
         if len(sources) * params.n > server.max_choices:
             raise RequestError(f"n times the number of prompts may be at most {server.max_choices}.", "n")
+        if len(sources) * params.n + len(params.bad_words or ()) > _MANY:
+            need(Place.THREAD)
         sampling: Sampling = replace(processor.sampling(params), **changes)
         # The engine holds a copy of the masks and the prompt for each choice that it has.
         at_once = self.service.config.max_num_seqs
         masks = (sampling.logit_bias, sampling.allowed_token_ids or (), sampling.stop_token_ids)
         listed = sum(map(len, (*masks, *sampling.bad_words)))
-        if listed * min(len(sources) * params.n, at_once) > MAX_LISTED_TOKENS:
+        if listed * min(len(sources) * params.n, at_once) > MAX_LISTED:
             raise RequestError(
                 "n times the prompts times the tokens in logit_bias, allowed_token_ids, stop_token_ids "
-                f"and bad_words may be at most {MAX_LISTED_TOKENS}; split the request.",
+                f"and bad_words may be at most {MAX_LISTED}; split the request.",
                 "n",
             )
         sampling = self.with_history(sampling, params)
@@ -231,7 +236,7 @@ class Generation(ABC):
         job = Job(self.replies, self.n, self._interval)
         with self.service.queue.holding(job):
             try:
-                await self.service.grammars.prepare(self.replies, self.grammar_param)
+                await self.service.grammars.prepare(self.replies, self.grammar_param, receive)
                 # Looked up again, since the name may have moved while a thread prepared the request.
                 adapter = self.service.check_model(self._body)
                 client.submit(job, adapter)
@@ -252,9 +257,8 @@ class Generation(ABC):
             watcher.cancel()
 
     async def _abort_on_disconnect(self, job: Job, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        job.fail(ApiError(499, "BadRequestError", "The client closed the connection."))
+        await disconnected(receive)
+        job.fail(hung_up())
 
     async def _stream(self, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -264,20 +268,32 @@ class Generation(ABC):
                 if data or time.monotonic() - sent_at > _QUIET_SECONDS:
                     await send({"type": "http.response.body", "body": data or b":\n\n", "more_body": True})
                     sent_at = time.monotonic()
-                data = b"".join(map(self.events, await job.changes()))
-                if not job.unfinished:
+                if job.behind:
+                    await asyncio.sleep(0)
+                data = await self._next_events(job)
+                if not job.unfinished and not job.behind:
                     break
             data += self.last_events()
         except ApiError as error:
             data = self.error_events(error)
         await send({"type": "http.response.body", "body": data})
 
+    async def _next_events(self, job: Job) -> bytes:
+        ends = await job.changes()
+        # The logprobs of an echoed prompt come in one chunk, however many they are.
+        large = self._values > _LARGE and any(not c.sent and c.reply.prompt_logprobs for c in ends)
+        for choice, end in ends.items():
+            whole = end == len(choice.reply.token_ids) and not large
+            self.replies[choice.index] = choice.reply if whole else choice.reply.up_to(end)
+        events = map(self.events, ends)
+        return await asyncio.to_thread(b"".join, events) if large else b"".join(events)
+
     def first_events(self) -> bytes:
         return b""
 
     def events(self, choice: Choice) -> bytes:
-        """Streams the tokens from `choice.sent` on."""
-        reply = choice.reply
+        """Streams the tokens from `choice.sent` on, as far as `self.replies` has them."""
+        reply = self.replies[choice.index]
         opening = b"" if choice.sent else self.opening(choice)
         contents, last = self.deltas(choice), b""
         choice.sent = len(reply.token_ids)
@@ -301,7 +317,8 @@ class Generation(ABC):
             len(r.logprobs) * len(r.logprobs[0].values) if r.logprobs else len(r.token_ids)
             for r in self.replies
         )
-        return await asyncio.to_thread(self.build) if values > _LARGE else self.build()
+        large = values + 10 * len(self.replies) > _LARGE
+        return await asyncio.to_thread(self.build) if large else self.build()
 
     def build(self) -> bytes:
         """The body of an unstreamed reply."""

@@ -1,23 +1,24 @@
 """Gets a request's grammars ready for the engine, away from the event loop."""
 
-import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+from starlette.types import Receive
+
+from isoserve.config import ServerConfig
 from isoserve.server.client import EngineClient
-from isoserve.text.compiler import PROCESSES
+from isoserve.server.lanes import Lane
 from isoserve.text.processor import Processor
 from isoserve.text.reply import Reply
 
 
 class Grammars:
-    def __init__(self, processor: Processor, client: EngineClient) -> None:
+    def __init__(self, processor: Processor, client: EngineClient, config: ServerConfig) -> None:
         self._processor, self._client = processor, client
-        # Threads of their own, so that slow grammars hold up only other new grammars.
-        self._threads = ThreadPoolExecutor(PROCESSES, "grammars")
+        self._lane = Lane("new grammars", config)
         self._sent = False
 
-    async def prepare(self, replies: Sequence[Reply], param: str) -> None:
+    async def prepare(self, replies: Sequence[Reply], param: str, receive: Receive) -> None:
         """For replies that `Processor.replies` left uncompiled."""
         processor = self._processor
         drafts = {reply.request.sampling.grammar for reply in replies}
@@ -25,7 +26,7 @@ class Grammars:
         for draft in filter(None, drafts):
             source = processor.compiler.known(draft)
             if source is None:
-                source = await asyncio.wrap_future(self._threads.submit(processor.compile, draft, param))
+                source = await self._lane.run(partial(processor.compile, draft, param), receive)
             sources[draft] = source
         if sources and not self._sent:
             # Compiling has built the vocabulary by now.

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +13,9 @@ MAX_LOGPROBS = 4_000_000
 TOO_MANY_LOGPROBS = (
     f"A request's replies may hold at most {MAX_LOGPROBS} logprobs; ask for fewer, or split it."
 )
+# The most tokens and logprobs that a stream takes at a time.
+_SLICE = 2000
+HUNG_UP = 499
 
 
 class ApiError(Exception):
@@ -27,6 +30,10 @@ def busy(reason: str) -> ApiError:
     return ApiError(503, "Service Unavailable", f"{reason}; try again shortly.")
 
 
+def hung_up() -> ApiError:
+    return ApiError(HUNG_UP, "BadRequestError", "The client closed the connection.")
+
+
 @dataclass(slots=True)
 class Load:
     """Running totals over some jobs."""
@@ -38,14 +45,16 @@ class Load:
 
 
 class Choice:
-    __slots__ = ("engine_id", "first_at", "index", "job", "last_at", "queued", "reply", "sent", "strikes")
+    __slots__ = (
+        "engine_id", "first_at", "index", "job", "last_at", "queued", "reply", "sent", "strikes", "survived",
+    )  # fmt: skip
 
     def __init__(self, job: "Job", index: int, reply: Reply) -> None:
         self.job, self.index, self.reply = job, index, reply
         # Its id in the current engine, or 0 while it is in none.
         self.engine_id = 0
-        # Engines that have died since its last token.
-        self.strikes = 0
+        # Engines that have died while it made little progress, and its steps since the last of them.
+        self.strikes = self.survived = 0
         # Tokens already written to the stream.
         self.sent = 0
         self.first_at = self.last_at = self.queued = 0.0
@@ -64,7 +73,7 @@ class Job:
         self._load = Load()
         self._logprobs = 0
         self._interval = stream_interval
-        self._changed: dict[Choice, None] = {}
+        self._changed: OrderedDict[Choice, None] = OrderedDict()
         self._waiter: asyncio.Future[None] | None = None
 
     def count_in(self, load: Load) -> None:
@@ -98,22 +107,41 @@ class Job:
         self.error = self.error or error
         self._wake()
 
-    async def changes(self) -> dict[Choice, None]:
-        """The choices with something new to stream; none once all have ended.
+    @property
+    def behind(self) -> bool:
+        """Whether `changes` has more to give at once."""
+        return bool(self._changed)
 
-        Tokens wait in their replies, so a slow reader gets larger chunks and delays nobody.
+    async def changes(self) -> dict[Choice, int]:
+        """Some choices with something new, and the token count to stream each to; none once all have ended.
+
+        Tokens wait in their replies, and a slow reader gets them a slice at a time, so it delays nobody.
         """
         while not self._changed and self.unfinished and not self.error:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self.error:
             raise self.error
-        changed, self._changed = self._changed, {}
-        return changed
+        ends, room = {}, _SLICE
+        while self._changed and room > 0:
+            choice, _ = self._changed.popitem(last=False)
+            reply = choice.reply
+            width = 1 + len(reply.logprobs[0].values) if reply.logprobs else 1
+            end = min(len(reply.token_ids), choice.sent + max(_SLICE // width, self._interval or 1))
+            ends[choice] = end
+            # A chunk costs as much as ten tokens do, and the first may hold the prompt.
+            room -= 10 + width * (end - choice.sent + (0 if choice.sent else len(reply.request.prompt) // 8))
+            if (left := len(reply.token_ids) - end) >= (self._interval or 1) or (
+                left and reply.finish_reason
+            ):
+                self._changed[choice] = None
+                break
+        return ends
 
     def close(self) -> None:
         """Breaks the cycles through `Choice.job`, so that memory is freed at once."""
-        self.choices, self._changed = [], {}
+        self.choices = []
+        self._changed.clear()
         self.waiting.clear()
 
     def _wake(self) -> None:

@@ -8,9 +8,6 @@ from isoserve.errors import RequestError
 from isoserve.server import wire
 from isoserve.server.service import Service
 
-# These bodies are read on the event loop, and hold only a name and a path.
-_MAX_BODY_BYTES = 2**14
-
 
 async def load_adapter(service: Service, request: Request) -> Response:
     body = await _read(service, request, wire.LoadAdapterBody)
@@ -25,12 +22,15 @@ async def unload_adapter(service: Service, request: Request) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
+def _check_size(size: int) -> None:
+    """These bodies are read on the event loop, and hold only a name and a path."""
+    if size > wire.SMALL_BODY:
+        raise RequestError(f"This route's body may be at most {wire.SMALL_BODY >> 10} KiB.")
+
+
 async def _read(service: Service, request: Request, kind: type[wire.T]) -> wire.T:
     if not service.config.enable_lora:
         raise RequestError("Adapters need a server started with --enable-lora.")
-    data = await wire.read_body(request)
-    if len(data) > _MAX_BODY_BYTES:
-        raise RequestError(f"This route's body may be at most {_MAX_BODY_BYTES >> 10} KiB.")
-    fields = wire.parse(data)
+    fields = wire.parse(await wire.read_body(request, _check_size))
     wire.check_fields(fields, kind)
     return wire.convert(fields, kind)

@@ -25,7 +25,7 @@ _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_erro
 _BILLING = "x-anthropic-billing-header"
 
 
-class _Block(msgspec.Struct):
+class ContentBlock(msgspec.Struct):
     type: str
     text: str | None = None
     thinking: str = ""
@@ -37,12 +37,12 @@ class _Block(msgspec.Struct):
     is_error: bool | None = None
 
 
-class _Message(msgspec.Struct):
+class InputMessage(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[ContentBlock]
 
 
-class _Tool(msgspec.Struct):
+class Tool(msgspec.Struct):
     name: str
     type: str | None = None
     description: str | None = None
@@ -50,46 +50,46 @@ class _Tool(msgspec.Struct):
     strict: bool | None = None
 
 
-class _ToolChoice(msgspec.Struct):
+class ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(msgspec.Struct):
+class Thinking(msgspec.Struct):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = None
     display: str | None = None
 
 
-class _Format(msgspec.Struct):
+class OutputFormat(msgspec.Struct):
     schema: dict[str, Any]
     type: Literal["json_schema"] = "json_schema"
 
 
-class _Output(msgspec.Struct):
+class OutputConfig(msgspec.Struct):
     effort: str | None = None
-    format: _Format | None = None
+    format: OutputFormat | None = None
 
 
 class CountBody(msgspec.Struct, kw_only=True):
     """The fields that a chat has under another name, or not at all. The rest pass as they are."""
 
-    messages: list[_Message]
-    system: str | list[_Block] = ""
+    messages: list[InputMessage]
+    system: str | list[ContentBlock] = ""
     stop_sequences: list[str] | None = None
-    tools: list[_Tool] = []
-    tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
-    output_config: _Output | None = None
-    output_format: _Format | None = None
+    tools: list[Tool] = []
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}
     mcp_servers: list[Any] = []
     # Every prefix is cached without being asked.
     cache_control: Any = None
 
 
-class _Required(msgspec.Struct):
+class Required(msgspec.Struct):
     model: str
     max_tokens: int
 
@@ -114,7 +114,7 @@ class Message(BlockReply):
     ID_PREFIX = "msg_"
 
     def __init__(self, service: Service, fields: Mapping[str, Any], header_id: str | None) -> None:
-        wire.convert(fields, _Required)
+        wire.convert(fields, Required)
         super().__init__(service, _as_chat(service, fields), header_id)
 
     def first_events(self) -> bytes:
@@ -208,7 +208,7 @@ def _as_chat(service: Service, fields: Mapping[str, Any]) -> Json:
     system = body.system
     if isinstance(system, list):
         system = [block for block in system if not (block.text or "").startswith(_BILLING)]
-    messages = ([_Message("system", system)] if system else []) + body.messages
+    messages = ([InputMessage("system", system)] if system else []) + body.messages
     chat = {name: value for name, value in fields.items() if name not in CountBody.__struct_fields__}
     chat["messages"] = [turn for message in messages for turn in _turns(message)]
     if not body.messages:
@@ -224,7 +224,7 @@ def _as_chat(service: Service, fields: Mapping[str, Any]) -> Json:
         named = {"type": "function", "function": {"name": choice.name}}
         chat["tool_choice"] = {"any": "required", "tool": named}.get(choice.type, choice.type)
         chat["parallel_tool_calls"] = not choice.disable_parallel_tool_use
-    output = body.output_config or _Output()
+    output = body.output_config or OutputConfig()
     if output.effort:
         chat["reasoning_effort"] = output.effort
     if wanted := output.format or body.output_format:
@@ -245,7 +245,7 @@ def _as_chat(service: Service, fields: Mapping[str, Any]) -> Json:
     return chat
 
 
-def _turns(message: _Message) -> list[Json]:
+def _turns(message: InputMessage) -> list[Json]:
     """A message's tool results come first, each as a turn of its own."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
@@ -270,7 +270,7 @@ def _turns(message: _Message) -> list[Json]:
     return turns
 
 
-def _function(tool: _Tool) -> Json:
+def _function(tool: Tool) -> Json:
     if tool.type not in (None, "custom") or tool.input_schema is None:
         raise RequestError(
             f"The server runs no tools of its own, so {brief(tool.name)} needs an input_schema and no type.",

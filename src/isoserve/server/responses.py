@@ -14,10 +14,11 @@ from isoserve.errors import RequestError
 from isoserve.server import wire
 from isoserve.server.blocks import Block, BlockReply
 from isoserve.server.generation import Json, encode
-from isoserve.server.job import ApiError, Job
+from isoserve.server.job import HUNG_UP, ApiError, Job, busy
 from isoserve.server.responses_input import Item, ResponsesBody, as_chat, as_messages
 from isoserve.server.service import Service
 from isoserve.server.store import MAX_RUNNING, NEEDS_STORE, Kept, Running, Store
+from isoserve.text.places import Place, need
 
 # What this API calls the fields that a chat's checks may blame.
 _PARAMS = {
@@ -33,7 +34,6 @@ _KINDS = {
     "reasoning": ("reasoning", "rs", "reasoning_text"),
     "call": ("function_call", "fc", "function_call_arguments"),
 }
-_HUNG_UP = 499
 
 
 class ModelResponse(BlockReply):
@@ -98,12 +98,10 @@ class ModelResponse(BlockReply):
         store, name = self._store, self._head["id"]
         assert store
         if len(store.running) >= MAX_RUNNING:
-            raise ApiError(
-                503, "Service Unavailable", "Too many background responses run; try again shortly."
-            )
+            raise busy("Too many background responses run")
         running = store.running[name] = Running(
             encode(self._response("in_progress")),
-            lambda: job.fail(ApiError(_HUNG_UP, "BadRequestError", "The response was cancelled.")),
+            lambda: job.fail(ApiError(HUNG_UP, "BadRequestError", "The response was cancelled.")),
             asyncio.Event(),
         )
         try:
@@ -196,7 +194,7 @@ class ModelResponse(BlockReply):
 
     def _fail(self, error: ApiError) -> Json:
         response = self._response("cancelled")
-        if error.status != _HUNG_UP:
+        if error.status != HUNG_UP:
             response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         if self._store:
             self._store.keep(self._head["id"], Kept(encode(response), b""))
@@ -246,6 +244,8 @@ class ModelResponse(BlockReply):
 def _history(store: Store | None, name: str | None) -> list[Json]:
     if not (store and name):
         return []
+    # A kept response can make a long chat of a short body.
+    need(Place.THREAD)
     previous = store.find(name, "previous_response_id")
     if isinstance(previous, Running) or not previous.history:
         raise RequestError(

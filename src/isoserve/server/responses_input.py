@@ -13,10 +13,10 @@ from isoserve.text.chat import texts_of
 
 LOGPROBS = "message.output_text.logprobs"
 # We send reasoning in the clear, and run no tools whose results could be included.
-_INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
+INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
 
 
-class _Text(msgspec.Struct):
+class TextItem(msgspec.Struct):
     text: str
 
 
@@ -24,19 +24,19 @@ class Item(msgspec.Struct):
     type: str = "message"
     role: str | None = None
     content: Any = None
-    summary: list[_Text] | None = None
+    summary: list[TextItem] | None = None
     call_id: str = ""
     name: str = ""
     arguments: str = ""
     output: Any = None
 
 
-class _TextOptions(msgspec.Struct):
+class TextOptions(msgspec.Struct):
     format: dict[str, Any] | None = None
     verbosity: Literal["medium"] | None = None
 
 
-class _Reasoning(msgspec.Struct):
+class ReasoningOptions(msgspec.Struct):
     effort: str | None = None
 
 
@@ -48,8 +48,8 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     max_output_tokens: int | None = None
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
-    text: _TextOptions | None = None
-    reasoning: _Reasoning | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = []
     top_logprobs: int = 0
@@ -66,7 +66,7 @@ def as_chat(body: ResponsesBody, fields: Mapping[str, Any], history: list[Json],
     for name in ("prompt", "conversation", "context_management", "previous_input_messages", "messages"):
         if fields.get(name):
             raise RequestError(f"{name} is not supported; send the conversation as input.", name)
-    if unknown := [name for name in body.include if name not in _INCLUDES]:
+    if unknown := [name for name in body.include if name not in INCLUDES]:
         raise RequestError(f"include can't have {brief(unknown[0])}; leave it out.", "include")
     chat = {name: value for name, value in fields.items() if name not in ResponsesBody.__struct_fields__}
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
@@ -120,7 +120,7 @@ def as_messages(items: Iterable[Item]) -> list[Json]:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif item.type == "reasoning":
             try:
-                parts = msgspec.convert(item.content, list[_Text] | None) or item.summary or []
+                parts = msgspec.convert(item.content, list[TextItem] | None) or item.summary or []
             except msgspec.ValidationError:
                 raise RequestError(
                     "A reasoning item's content must be a list of text parts.", "input"

@@ -16,6 +16,7 @@ from isoserve.engine.process import EngineProcess
 from isoserve.errors import SetupError
 from isoserve.server.admission import bounded
 from isoserve.server.app import create_app
+from isoserve.server.connections import Connection, HttpServer, allow_connections
 from isoserve.server.listener import cannot_listen
 from isoserve.server.service import Service
 from isoserve.server.startup import engines_for, running
@@ -28,6 +29,9 @@ logger = logging.getLogger("isoserve")
 def run(config: Config, listener: socket.socket, loading: list[EngineProcess]) -> None:
     _check_tls(config.server)
     config = bounded(config)
+    Connection.most = allow_connections()
+    # While a thread prepares a request, a stream waits this long after each of its system calls.
+    sys.setswitchinterval(0.001)
     engines = engines_for(config, loading)
     # uvicorn drains, then raises the signal again. Leave through the clean-up, not around it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -39,8 +43,10 @@ async def _serve(config: Config, listener: socket.socket, engines: Engines, text
         async with running(config, engines, text) as service:
             await _listen(service, listener, text)
     finally:
-        # After a second Ctrl-C requests are still open. This lets them say so.
-        await asyncio.sleep(0.01)
+        # After a second Ctrl-C or --shutdown-timeout, requests are still open. This lets them say so.
+        await asyncio.sleep(0.05)
+        # Any that remain are cancelled now, which uvicorn would log as so many faults.
+        logging.getLogger("uvicorn.error").disabled = True
 
 
 async def _listen(service: Service, listener: socket.socket, text: ModelText) -> None:
@@ -49,7 +55,7 @@ async def _listen(service: Service, listener: socket.socket, text: ModelText) ->
     try:
         options = uvicorn.Config(
             create_app(service),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -79,7 +85,7 @@ async def _listen(service: Service, listener: socket.socket, text: ModelText) ->
         _announce(server, listener)
         # What exists now lives for good, so collections needn't walk it.
         gc.freeze()
-        await uvicorn.Server(options).serve([listener])
+        await HttpServer(options, server.shutdown_timeout).serve([listener])
     finally:
         if stats:
             stats.cancel()

@@ -12,7 +12,8 @@ from isoserve.server.client import EngineClient
 from isoserve.server.grammars import Grammars
 from isoserve.server.job import ApiError
 from isoserve.server.metrics import Metrics
-from isoserve.server.wire import Body, Conversation
+from isoserve.server.wire import SMALL_BODY, Body, Conversation
+from isoserve.text.places import Place, need
 from isoserve.text.processor import Processor
 
 
@@ -39,7 +40,7 @@ class Service:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.processor, self.client)
+        return Grammars(self.processor, self.client, self.config.server)
 
     def check_model(self, body: Body) -> Adapter | None:
         """The adapter that `model` names at this moment, or None for the base model."""
@@ -56,7 +57,7 @@ class Service:
                 "chat_template needs a server started with --trust-request-chat-template.", "chat_template"
             )
         opens_turn = chat.add_generation_prompt
-        return self.processor.template.render(
+        prompt = self.processor.template.render(
             chat.messages,
             source=chat.chat_template,
             add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
@@ -64,3 +65,6 @@ class Service:
             tools=chat.tools,
             variables=template_variables(chat),
         )
+        if len(prompt) > 2 * SMALL_BODY:
+            need(Place.THREAD)
+        return prompt

@@ -9,6 +9,7 @@ from isoserve.errors import RequestError
 from isoserve.server import wire
 from isoserve.server.generation import encode
 from isoserve.server.service import Service
+from isoserve.text.tokenizer import longest_text
 
 # Clients count tokens to learn whether a text fits, so this is far above most contexts.
 MAX_TOKENS = 2**18
@@ -24,14 +25,19 @@ def _limit(service: Service) -> int:
 
 def tokens_of(service: Service, source: str | list[int], add_special_tokens: bool) -> list[int]:
     tokenizer, limit = service.processor.need_tokenizer("prompt"), _limit(service)
-    tokens = (
-        tokenizer.encode_enough(source, add_special_tokens, limit, "right")
-        if isinstance(source, str)
-        else source
-    )
-    if len(tokens) > limit:
-        raise RequestError(f"At most {limit} tokens can be counted at once; split the text.", "prompt")
-    return tokens
+    if (
+        isinstance(source, str)
+        and len(source) <= longest_text(limit)
+        and not tokenizer.exceeds(source, limit)
+    ):
+        source = tokenizer.encode(source, add_special_tokens)
+    if isinstance(source, str) or len(source) > limit:
+        raise RequestError(
+            f"At most {limit} tokens and {longest_text(limit)} characters can be counted at once; "
+            "split the text.",
+            "prompt",
+        )
+    return source
 
 
 def tokenize(service: Service, fields: Mapping[str, Any], header_id: str | None) -> Response:

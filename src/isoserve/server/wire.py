@@ -1,24 +1,35 @@
 """Reads request bodies: their limits, their fields, and the fields that are refused."""
 
 import logging
-from collections.abc import Mapping
+import re
+from codecs import BOM_UTF8
+from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import islice
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from starlette.requests import Request
 
 from isoserve.errors import RequestError
-from isoserve.sampling_params import SamplingParams, brief
+from isoserve.nesting import MAX_DEPTH, deeper_than
+from isoserve.sampling_params import SamplingParams
 from isoserve.server.job import ApiError
 
 logger = logging.getLogger("isoserve")
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_DEPTH = 128
-# Parsed, a value takes up to 25 times its bytes, so the count has its own limits.
-MAX_VALUES = 4_000_000
-MAX_CONTAINERS = 500_000
+# One this small is quicker to prepare than to hand to a thread.
+SMALL_BODY = 2**14
+# Parsed, a value takes up to 25 times its bytes, and no stream moves meanwhile. So their counts have limits.
+MAX_MARKS = {
+    "opening brackets": (b"[{", 500_000),
+    "colons": (b":", 500_000),
+    "double quotes": (b'"', 2_000_000),
+    "commas": (b",", 4_000_000),
+}
+_UNMARKED = bytes(set(range(256)) - set(b'[{:",'))
+_SLICE = 2**18
 
 # Each of these would change the reply. The values after the name ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
@@ -43,9 +54,12 @@ _FORMATS = frozenset(
     """response_format structured_outputs structural_tag guided_json guided_regex guided_choice guided_grammar
     guided_whitespace_pattern""".split()  # noqa: SIM905
 )
-_SAMPLING = frozenset(SamplingParams.__struct_fields__).difference(
+SAMPLING = frozenset(SamplingParams.__struct_fields__).difference(
     ("detokenize", "guided_decoding"), _FORMATS, _REFUSED
 )
+_FIELD_NAME = re.compile("[A-Za-z_]{1,40}[0-9]{0,3}")
+# This keeps made-up names from filling the log or the memory.
+_MAX_WARNED = 256
 _warned: set[str] = set()
 
 
@@ -132,42 +146,45 @@ class ResetQuery(msgspec.Struct):
     reset_running_requests: bool = False
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, hold: Callable[[int], None]) -> bytearray:
+    """`hold` hears the size as it grows, and may refuse it."""
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(400, "Bad Request", "Send the body with the header Content-Type: application/json.")
     too_large = ApiError(413, "BadRequestError", f"The body may be at most {MAX_BODY_BYTES >> 20} MiB.")
     # The HTTP parser has checked that this is a number.
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    chunks, size = [], 0
+    body = bytearray()
     async for chunk in request.stream():
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
+        if len(body) + len(chunk) > MAX_BODY_BYTES:
             raise too_large
-        chunks.append(chunk)
-    return b"".join(chunks)
+        hold(len(body) + len(chunk))
+        body += chunk
+    return body
 
 
-def parse(body: bytes) -> dict[str, Any]:
+def parse(body: bytes | bytearray) -> dict[str, Any]:
     """The body's fields, without the null ones."""
-    containers = body.count(b"[") + body.count(b"{")
-    if containers > MAX_CONTAINERS or body.count(b",") > MAX_VALUES:
-        message = f"The body may have at most {MAX_VALUES} commas and {MAX_CONTAINERS} opening brackets."
-        raise ApiError(413, "BadRequestError", message)
+    marks = body
+    if len(body) > _SLICE:
+        # In slices, so that other threads get their turns.
+        marks = b"".join(
+            body[at : at + _SLICE].translate(None, _UNMARKED) for at in range(0, len(body), _SLICE)
+        )
+        for name, (kinds, most) in MAX_MARKS.items():
+            if sum(map(marks.count, kinds)) > most:
+                raise ApiError(413, "BadRequestError", f"The body may have at most {most} {name}.")
     too_deep = ApiError(400, "Bad Request", f"The body's JSON may nest at most {MAX_DEPTH} deep.")
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        fields = msgspec.json.decode(
+            memoryview(body)[3:] if body[:3] == BOM_UTF8 else body, type=dict[str, Any]
+        )
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(400, "Bad Request", f"The body must be a JSON object in UTF-8 ({error}).") from None
-    if containers > MAX_DEPTH:
-        level: list[Any] = [fields]
-        for _ in range(MAX_DEPTH):
-            children = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-            level = [child for group in children for child in group if isinstance(child, (dict, list))]
-        if level:
-            raise too_deep
+    if marks.count(b"[") + marks.count(b"{") > MAX_DEPTH and deeper_than(fields, MAX_DEPTH):
+        raise too_deep
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -192,7 +209,7 @@ def _names(kind: Any) -> list[str]:
 
 
 def sampling_params(fields: Mapping[str, Any], defaults: Mapping[str, Any], **fixed: Any) -> SamplingParams:
-    given = {name: value for name, value in fields.items() if name in _SAMPLING}
+    given = {name: value for name, value in fields.items() if name in SAMPLING}
     return convert({**defaults, **given, **fixed}, SamplingParams)
 
 
@@ -203,13 +220,14 @@ def check_fields(fields: Mapping[str, Any], *kinds: Any) -> None:
         refused.remove("best_of")
     if refused:
         raise RequestError(f"Leave out what this server doesn't support: {', '.join(refused)}.", refused[0])
-    for name in fields.keys() - _known(kinds):
-        # The cap keeps made-up names from filling the log or the memory.
-        if len(_warned) < 256 and (shown := brief(name)) not in _warned:
+    for name in islice(fields.keys() - _known(kinds), _MAX_WARNED):
+        # A client's slip can put a prompt or a key where a name belongs.
+        shown = f"'{name}'" if _FIELD_NAME.fullmatch(name) else "with an odd name"
+        if len(_warned) < _MAX_WARNED and shown not in _warned:
             _warned.add(shown)
             logger.warning("Ignoring the unknown request field %s.", shown)
 
 
 @cache
 def _known(kinds: tuple[Any, ...]) -> frozenset[str]:
-    return _SAMPLING.union(_IDLE, _FORMATS, _REFUSED, *(kind.__struct_fields__ for kind in kinds))
+    return SAMPLING.union(_IDLE, _FORMATS, _REFUSED, *(kind.__struct_fields__ for kind in kinds))

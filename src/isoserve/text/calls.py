@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from isoserve.nesting import MAX_DEPTH, deeper_than
 from isoserve.text.grammar import Grammar
 from isoserve.text.scanner import Malformed, Reading, Scanner
 
@@ -71,9 +72,12 @@ def says_only(schema: Mapping[str, Any], *keywords: str) -> bool:
 
 def decode(text: str, kind: Any = Any) -> Any:
     try:
-        return msgspec.json.decode(text, type=kind)
+        value = msgspec.json.decode(text, type=kind)
     except (ValueError, RecursionError):
         raise Malformed from None
+    if deeper_than(value, MAX_DEPTH, text):
+        raise Malformed
+    return value
 
 
 class Calls:

@@ -1,72 +1,52 @@
 """Renders a conversation with the model's chat template, as transformers does."""
 
+import contextlib
 import json
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
 
 from isoserve.config import TextConfig
 from isoserve.errors import RequestError, SetupError
+from isoserve.nesting import MAX_DEPTH, deeper_than
 from isoserve.sampling_params import brief
+from isoserve.text import sandbox
+from isoserve.text.children import Children, Overran
+from isoserve.text.places import Place, here, need
 from isoserve.text.tokenizer import Tokenizer
 
 MAX_MESSAGES = 10_000
+# Of processor time, for the server's template and for a request's own.
+MAX_SECONDS, MAX_OWN_SECONDS = 10.0, 2.0
+MAX_MEMORY = 512 << 20
+# Twice the largest body.
+MAX_LENGTH = 2**26
 
 # Marks a place in the rendered text. No template writes it, and no filter but `upper` alters it.
 _MARK = "isoserve-7f3a9c-mark"
 _MEDIA = re.compile("(?:input_)?(image|audio|video)(?:s|_url|_embeds|_pil)?")
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it does nothing."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter sorts keys and escapes HTML, and models were trained on neither.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-class _Compiled(NamedTuple):
-    template: jinja2.Template
+class _Habits(NamedTuple):
     needs_parts: bool
     knows_developer: bool
     needs_argument_text: bool
 
 
 @lru_cache(maxsize=16)
-def _compile(source: str) -> _Compiled:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _tojson
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    template = environment.from_string(source.removeprefix("\ufeff"))
+def _habits(source: str) -> _Habits:
+    sandbox.compile_template(source)
 
     def shows(content: Any, *later: Any) -> bool:
         try:
             messages = [{"role": "user", "content": content}, *later]
-            return _MARK in template.render(messages=messages, bos_token="", eos_token="")
+            return _MARK in sandbox.render(source, {"messages": messages, "bos_token": "", "eos_token": ""})
         except Exception:
             return False
 
@@ -74,8 +54,7 @@ def _compile(source: str) -> _Compiled:
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
         return shows("a", {"role": "assistant", "content": "", "tool_calls": [call]})
 
-    return _Compiled(
-        template,
+    return _Habits(
         needs_parts=not shows(_MARK) and shows([{"type": "text", "text": _MARK}]),
         knows_developer="'developer'" in source or '"developer"' in source,
         # DeepSeek's templates add a call's arguments to a string.
@@ -140,6 +119,11 @@ class ChatTemplate(ChatFormat):
         if config.chat_template is not None:
             self.source = _read_option(config.chat_template)
         self._sources = {"default": self.source} if isinstance(self.source, str) else self.source or {}
+        self._children = Children(MAX_MEMORY)
+        for source in self._sources.values():
+            # Now, so that no stream waits for it. A chat will report the model's broken template.
+            with contextlib.suppress(Exception):
+                sandbox.compile_template(source)
 
     def _render(
         self,
@@ -151,28 +135,61 @@ class ChatTemplate(ChatFormat):
         tools: Sequence[Any] | None,
         variables: Mapping[str, Any],
     ) -> str:
+        own = bool(source) and source not in self._sources
+        if own:
+            need(Place.CHILD)
         source = source or (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if source is None:
             raise RequestError("This model has no chat template; give one with --chat-template.", "messages")
         if content_format == "auto":
             content_format = self._config.chat_template_content_format
 
+        context = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+        fill = partial(
+            _fill,
+            self._sources.get(source, source),
+            messages,
+            content_format,
+            continue_final_message,
+            {**self._named_tokens, **context, **variables},
+        )
+        seconds = MAX_OWN_SECONDS if own else MAX_SECONDS
         try:
-            compiled = _compile(self._sources.get(source, source))
-            as_parts = content_format == "openai" or (content_format == "auto" and compiled.needs_parts)
-            conversation = [_normalize(message, as_parts, compiled) for message in messages]
-            if continue_final_message:
-                _mark_end(conversation[-1])
-            context = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
-            text = compiled.template.render(
-                {**self._named_tokens, **context, **variables}, messages=conversation
-            )
-        except RequestError:
-            raise
-        except Exception as error:
-            # A template is a program, and the messages can make it raise anything.
-            raise RequestError(f"The chat template failed: {str(error)[:500]}", "messages") from error
+            text = self._children.call(fill, seconds) if here() == Place.CHILD else fill()
+        except Overran as overran:
+            most = f"{seconds:g} seconds" if overran.late else f"{MAX_MEMORY >> 20} MiB"
+            raise RequestError(
+                f"The chat template takes more than {most} on these messages; simplify one or the other.",
+                "chat_template" if own else "messages",
+            ) from None
+        if isinstance(text, RequestError):
+            raise text
         return _cut_at_mark(text) if continue_final_message else text
+
+
+def _fill(
+    source: str, messages: Sequence[Any], content_format: str, continued: bool, variables: dict[str, Any]
+) -> str | RequestError:
+    """Returns its error, since it may run in a child process."""
+    try:
+        habits = _habits(source)
+        as_parts = content_format == "openai" or (content_format == "auto" and habits.needs_parts)
+        conversation = [_normalize(message, as_parts, habits) for message in messages]
+        if continued:
+            _mark_end(conversation[-1])
+        text = sandbox.render(source, variables | {"messages": conversation})
+    except RequestError as error:
+        return error
+    except MemoryError:
+        need(Place.CHILD)
+        raise
+    except Exception as error:
+        # A template is a program, and the messages can make it raise anything.
+        reason = str(error)[:500].encode(errors="replace").decode()
+        return RequestError(f"The chat template failed: {reason}", "messages")
+    if len(text) > MAX_LENGTH:
+        return RequestError(f"The chat template may write at most {MAX_LENGTH} characters.", "messages")
+    return text
 
 
 def _read_option(value: str) -> str:
@@ -184,8 +201,8 @@ def _read_option(value: str) -> str:
             raise SetupError(
                 f"--chat-template {brief(value)} is neither a file nor a template; check the path."
             )
-        _compile(value)
-    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        sandbox.compile_template(value)
+    except (OSError, ValueError, SyntaxError, RecursionError, jinja2.TemplateError) as error:
         raise SetupError(f"--chat-template must be a Jinja template in UTF-8 ({error}).") from error
     return value
 
@@ -221,10 +238,10 @@ def _check_message(message: Any) -> None:
     _refuse_media(key for key, value in message.items() if value not in (None, [], ""))
 
 
-def _normalize(message: Mapping[str, Any], as_parts: bool, compiled: _Compiled) -> dict[str, Any]:
+def _normalize(message: Mapping[str, Any], as_parts: bool, habits: _Habits) -> dict[str, Any]:
     # Templates test whether a key is there, and clients send back nulls and empty lists.
     result = {key: value for key, value in message.items() if value is not None and value != []}
-    if result["role"] == "developer" and not compiled.knows_developer:
+    if result["role"] == "developer" and not habits.knows_developer:
         result["role"] = "system"
     texts = texts_of(message.get("content"))
     result["content"] = [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
@@ -233,11 +250,13 @@ def _normalize(message: Mapping[str, Any], as_parts: bool, compiled: _Compiled) 
     if "tool_calls" in result:
         try:
             result["tool_calls"] = [
-                _parse_call(call, compiled.needs_argument_text) for call in result["tool_calls"]
+                _parse_call(call, habits.needs_argument_text) for call in result["tool_calls"]
             ]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise RequestError(
-                "Each of a message's tool_calls needs a function whose arguments are JSON.", "messages"
+                "Each of a message's tool_calls needs a function whose arguments are JSON, "
+                f"at most {MAX_DEPTH} deep.",
+                "messages",
             ) from error
     return result
 
@@ -245,8 +264,10 @@ def _normalize(message: Mapping[str, Any], as_parts: bool, compiled: _Compiled) 
 def _parse_call(call: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
     given = call["function"].get("arguments") or {}
     arguments = json.loads(given) if isinstance(given, str) else given
+    if isinstance(given, str) and deeper_than(arguments, MAX_DEPTH, given):
+        raise RecursionError
     if as_text:
-        arguments = given if isinstance(given, str) else _tojson(given)
+        arguments = given if isinstance(given, str) else sandbox.tojson(given)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

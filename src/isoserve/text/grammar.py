@@ -7,10 +7,13 @@ from typing import Any
 import msgspec
 
 from isoserve.errors import RequestError, SetupError
+from isoserve.nesting import deeper_than
 from isoserve.sampling_params import StructuredOutputsParams
 from isoserve.text.tokenizer import BaseTokenizer
 
 MAX_GRAMMAR_LENGTH = 1_000_000
+# llguidance reads JSON 128 deep, and a grammar wraps its schemas.
+MAX_SCHEMA_DEPTH = 120
 # Enough to indent deep JSON, and too little for a model to spend its reply on.
 _JSON_SPACE = r"[ \t]{1,2}|\r?\n[ \t]{0,32}"
 _ANY = "/(?s:.*)/"
@@ -71,6 +74,12 @@ class Grammar:
     def either(self, choices: Iterable[str]) -> str:
         return self.rule(" | ".join(choices))
 
+    def one_of(self, texts: Sequence[str]) -> str:
+        # Quoting millions would take seconds.
+        self._count(len(texts))
+        self._length -= len(texts)
+        return self.either(map(quote, texts))
+
     def literal(self, text: str) -> str:
         """Text in which the spelling of a special token stands for that token."""
         self._count(len(text))
@@ -111,9 +120,13 @@ class Grammar:
             text = schema if isinstance(schema, str) else json.dumps(schema)
             self._count(len(text))
             schema = msgspec.json.decode(text)
+            if deeper_than(schema, MAX_SCHEMA_DEPTH, text):
+                raise RecursionError
         except RequestError:
             raise
-        except (ValueError, TypeError, RecursionError) as error:
+        except RecursionError:
+            raise self.refuse(f"has a schema that nests more than {MAX_SCHEMA_DEPTH} deep") from None
+        except (ValueError, TypeError) as error:
             raise self.refuse(f"has a schema that is not JSON ({str(error)[:200]})") from None
         self._length -= len(text)
         schema = {} if schema is True else schema

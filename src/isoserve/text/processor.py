@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from isoserve.config import Config
 from isoserve.errors import RequestError
 from isoserve.request import EngineInfo, Request, Sampling, Vocabulary
-from isoserve.sampling_params import INT64_MIN, SamplingParams, brief, check_integer
+from isoserve.sampling_params import INT64_MIN, MAX_SALT_LENGTH, SamplingParams, brief, check_integer
 from isoserve.text.chat import ChatFormat
 from isoserve.text.compiler import Compiler
 from isoserve.text.history import penalise_history
 from isoserve.text.model_text import ModelText
 from isoserve.text.parsing import Form
 from isoserve.text.reply import Reply
-from isoserve.text.tokenizer import BaseTokenizer, Side
+from isoserve.text.tokenizer import BaseTokenizer, Side, longest_text
 
 
 class Prompt(NamedTuple):
@@ -33,7 +33,8 @@ class Processor:
         self.tokenizer = model.tokenizer
         self.defaults = model.defaults
         self._model = model
-        self._max_logprobs = config.text.max_logprobs
+        most = config.text.max_logprobs
+        self.most_logprobs = info.vocab_size if most == -1 else min(most, info.vocab_size)
         self._seeds = random.SystemRandom() if config.text.seed is None else random.Random(config.text.seed)
         listed = list(info.eos_token_ids if model.eos_token_ids is None else model.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
@@ -94,7 +95,13 @@ class Processor:
             keep = max(context - (params.max_tokens or 1), 1)
         if isinstance(source, str):
             text: str | None = source
-            ids = self.need_tokenizer("prompt").encode_enough(source, add_special_tokens, context, cut)
+            tokenizer = self.need_tokenizer("prompt")
+            if keep is None or keep > context:
+                if len(source) > longest_text(context):
+                    raise self._too_long(f"more than {longest_text(context)} characters")
+                if tokenizer.exceeds(source, context):
+                    raise self._too_long(f"at least {context}")
+            ids = tokenizer.encode_enough(source, add_special_tokens, context, cut)
         else:
             try:
                 text, ids = None, list(map(operator.index, source))
@@ -105,7 +112,7 @@ class Processor:
         if not ids:
             raise RequestError("The prompt has no tokens; send at least one.", "prompt")
         if len(ids) > context:
-            raise self._too_long(len(ids))
+            raise self._too_long(f"at least {len(ids)}")
         self.check_tokens("prompt", ids)
         return Prompt(ids, text)
 
@@ -176,11 +183,15 @@ class Processor:
         Without a form, the chat template's `variables` help to say whether the reply starts by reasoning.
         """
         priority = check_integer("priority", priority, INT64_MIN)
-        if cache_salt is not None and not (isinstance(cache_salt, str) and 0 < len(cache_salt) <= 128):
-            raise RequestError("cache_salt must be a string of 1 to 128 characters.", "cache_salt")
+        if cache_salt is not None and not (
+            isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH
+        ):
+            raise RequestError(
+                f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
+            )
         room = self.info.max_model_len - len(prompt.token_ids)
         if room == 0 and sampling.max_tokens:
-            raise self._too_long(len(prompt.token_ids))
+            raise self._too_long(f"at least {len(prompt.token_ids)}")
         max_tokens = min(sampling.max_tokens, room)
         if sampling.min_tokens > max_tokens:
             raise RequestError(
@@ -232,27 +243,25 @@ class Processor:
         owner, drafts = self._drafts
         if owner is not params:
             drafts = {}
-            self._drafts = params, drafts
         reasons = form.reasoning is not None
         if reasons not in drafts:
             tokenizer, context = self.need_tokenizer(param), self.info.max_model_len
             source, after = self.shaping.grammar(tokenizer, params, form, self._eos_token_ids, context, param)
             drafts[reasons] = {"grammar": source, "grammar_after": after}
+            self._drafts = params, drafts
         return drafts[reasons]
 
-    def _too_long(self, length: int) -> RequestError:
+    def _too_long(self, length: str) -> RequestError:
         return RequestError(
-            f"This model's maximum context length is {self.info.max_model_len} tokens. The prompt has at "
-            f"least {length}, which leaves no room for a reply; shorten it or set truncate_prompt_tokens.",
+            f"This model's maximum context length is {self.info.max_model_len} tokens. The prompt has "
+            f"{length}, which leaves no room for a reply; shorten it or set truncate_prompt_tokens.",
             "prompt",
         )
 
     def _logprob_count(self, param: str, count: int | None) -> int | None:
         if count is None:
             return None
-        size = self.info.vocab_size
-        wanted = size if count == -1 else count
-        most = size if self._max_logprobs == -1 else min(self._max_logprobs, size)
+        wanted, most = self.info.vocab_size if count == -1 else count, self.most_logprobs
         if wanted > most:
             raise RequestError(
                 f"{param} asks for {wanted} tokens a position, and the most is {most} (--max-logprobs).",

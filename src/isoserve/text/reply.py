@@ -1,5 +1,6 @@
 """One reply, built a token at a time, so that how outputs are grouped never shows."""
 
+import copy
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -53,6 +54,17 @@ class Reply:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    def up_to(self, end: int) -> "Reply":
+        """A copy for reading, as the reply was when it had `end` tokens."""
+        earlier = copy.copy(self)
+        earlier.token_ids, earlier.offsets = self.token_ids[:end], self.offsets[:end]
+        earlier.logprobs = self.logprobs[:end]
+        if end < len(self.token_ids):
+            earlier.pieces, earlier.finish_reason, earlier.stop_reason = self.pieces[:end], None, None
+        else:
+            earlier.pieces = self.pieces.copy()
+        return earlier
 
     def use_adapter(self, digest: str) -> None:
         self.request = replace(self.request, adapter=digest)

@@ -26,10 +26,6 @@ class Shaping:
         reasoning = config.reasoning_parser or self._options.reasoning_parser
         self.reasoning = _named("--reasoning-parser", reasoning, REASONING_PARSERS)
         self.syntax = _named("--tool-call-parser", config.tool_call_parser, TOOL_PARSERS)
-        if config.enable_auto_tool_choice and not self.syntax:
-            raise SetupError(
-                f"--enable-auto-tool-choice needs --tool-call-parser; pick one of {', '.join(TOOL_PARSERS)}."
-            )
         if config.skip_tokenizer_init and (self.reasoning or self.syntax):
             raise SetupError("Tool call and reasoning parsers read text; remove --skip-tokenizer-init.")
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from isoserve.sampling_params import StructuredOutputsParams, brief
-from isoserve.text.grammar import Grammar, quote
+from isoserve.text.grammar import Grammar
 
 _MAX_DEPTH = 32
 
@@ -17,7 +17,7 @@ def structured(grammar: Grammar, given: StructuredOutputsParams) -> str:
     if given.regex is not None:
         return grammar.regex(given.regex)
     if given.choice is not None:
-        return grammar.either(map(quote, given.choice))
+        return grammar.one_of(given.choice)
     if given.grammar is not None:
         return grammar.context_free(given.grammar)
     try:

@@ -20,6 +20,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _LETTERS = frozenset(_BYTE_OF)
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 NOT_UNICODE = "The text can't be tokenized; check that it is valid Unicode."
+_WINDOW = 2**16
+
+
+def longest_text(tokens: int) -> int:
+    """The most characters that are read in search of so many tokens. Real text has about 4 to a token."""
+    return max(16 * tokens, 2**20)
 
 
 class BaseTokenizer(ABC):
@@ -48,6 +54,16 @@ class BaseTokenizer(ABC):
 
     @abstractmethod
     def _find_bytes(self, token: int) -> bytes: ...
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether a text is plainly past `limit` tokens. Read whole, it would take 100 times its size."""
+        count = 0
+        for start in range(0, len(text) if len(text) > max(limit, 4 * _WINDOW) else 0, _WINDOW):
+            # The margin is for the broken word at each cut.
+            count += len(self.encode(text[start : start + _WINDOW], False)) - 64
+            if count > limit + 1024:
+                return True
+        return False
 
     def encode_enough(self, text: str, add_special_tokens: bool, limit: int, cut: Side) -> list[int]:
         """Like `encode`, but a text far past `limit` tokens loses its `cut` side unread."""

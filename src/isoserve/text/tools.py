@@ -20,14 +20,14 @@ _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _SPACE = r"/[ \n]{1,2}/?"
 
 
-class _Function(msgspec.Struct):
+class Function(msgspec.Struct):
     name: str
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class _Entry(msgspec.Struct):
-    function: _Function
+class ToolEntry(msgspec.Struct):
+    function: Function
     type: Literal["function"] = "function"
 
 
@@ -134,9 +134,9 @@ def tool_use(
     return ToolUse(syntax, {name: tools[name]}, "named", False, other)
 
 
-def _function(entry: Any, param: str) -> _Function:
+def _function(entry: Any, param: str) -> Function:
     try:
-        return msgspec.convert(entry, _Entry, strict=False).function
+        return msgspec.convert(entry, ToolEntry, strict=False).function
     except msgspec.ValidationError as error:
         raise RequestError(
             f'{param} takes {{"type": "function", "function": {{"name": ...}}}} ({str(error)[:200]}).', param
