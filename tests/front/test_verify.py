@@ -12,6 +12,8 @@ import pytest
 
 from front.harness import COMMAND, HELLO, KEY
 from isoserve.cli import main
+from isoserve.cli.verify.answers import Answer, Token
+from isoserve.cli.verify.compare import Verdict, compare
 from toy_families import write_adapter
 
 # Each process that Python starts runs this, and the engine's plants the faults.
@@ -78,10 +80,11 @@ def test_a_sound_deployment_passes_every_check(odd_model, tmp_path, mock):
 
 
 def test_a_check_whose_condition_cannot_happen_says_so(odd_model):
-    flags = "--max-model-len 12 --max-num-seqs 1 --no-enable-prefix-caching --spec-method none"
+    flags = "--max-model-len 40 --max-num-seqs 1 --no-enable-prefix-caching --spec-method none"
     status, rows, text = verify_model(odd_model, f"{flags} --max-logprobs 0")
     assert status == 0, text
-    assert all(row.startswith("skipped | ") for name, row in rows.items() if name != "preempted"), text
+    ran = [name for name, row in rows.items() if not row.startswith("skipped | ")]
+    assert ran == ["preempted", "long-chats"], text
     assert rows["cached"] == "skipped | prefix caching is off"
 
 
@@ -208,7 +211,7 @@ STRICT = ("logprobs", "cache_salt", "cache_prompt", "return_token_ids", "prompt_
 @pytest.mark.parametrize(
     ("model", "refuses", "status", "words"),
     [
-        (honest, (), 0, "No difference in 5 checks; 1 skipped"),
+        (honest, (), 0, "No difference: 5 passed, 1 skipped"),
         (honest, STRICT, 0, "gives no logprobs"),
         (nudged(1, 0.001), (), 2, "only logprobs differ, 8 of 8 (logprobs by up to 0.001)"),
         (nudged(2, 0.02), (), 3, "tokens differ at a near tie"),
@@ -227,6 +230,25 @@ def test_a_servers_fault_is_named(mock, verify, model, refuses, status, words):
     assert status == 5 or "another request's" not in text
     assert "may have used its cache" in text and "\x1b" not in text
     assert {path for path, _ in server.heard} == {"/v1/models", "/v1/chat/completions"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "verdict"),
+    [
+        # The chosen token comes first.
+        ({"a": -1, "b": -1.1}, {"b": -1, "a": -1.1}, Verdict.DRIFT),
+        ({"a": -1, "b": -1.1}, {"b": -1, "a": -3}, Verdict.TOO_LARGE),
+        ({"a": -1, "c": -4}, {"b": -1, "c": -4}, Verdict.TOO_LARGE),
+        ({"a": -1, "c": -1.1}, {"b": -1, "c": -1.1}, Verdict.UNEXPLAINED),
+        ({"a": -1, "<eos>": -1.1, "c": -9}, {"": -1, "a": -1.1}, Verdict.UNEXPLAINED),
+        ({"a": -1, "b": -3}, {"b": -3, "a": -1}, Verdict.UNEXPLAINED),
+        ({"a": -1, "b": -9}, {"b": -2, "a": -1}, Verdict.TOO_LARGE),
+    ],
+)
+def test_only_logprobs_that_show_it_make_a_parting_drift_or_a_fault(first, second, verdict):
+    tokens = [Token(None, *next(iter(top.items())), top) for top in (first, second)]
+    a, b = (Answer({"text": token.text}, [token]) for token in tokens)
+    assert compare(a, b, 0.5).verdict is compare(b, a, 0.5).verdict is verdict
 
 
 def test_a_server_without_chats_that_breaks(mock, verify):

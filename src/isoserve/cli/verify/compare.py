@@ -1,5 +1,6 @@
 """Says where two answers to one request part, and whether rounding could explain it."""
 
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -9,6 +10,8 @@ from isoserve.cli.verify.answers import Answer, Token
 
 # In nats. A logit between 16 and 32 moves in steps of 0.125 in bfloat16, so this is a few steps.
 TOLERANCE = 0.5
+# Each server has its own name for a reply's end, and for part of a character.
+_UNSPELLED = re.compile("^$|^bytes:|\ufffd")
 
 
 class Verdict(Enum):
@@ -123,9 +126,7 @@ def _lead(chosen: Token, rival: Token) -> float | None:
     """How far an answer put its token above the rival. For one that it doesn't list, the least it can be."""
     if chosen.logprob is None or len(chosen.top) < 2 or rival.text is None:
         return None
-    # One server may spell the end of a reply as nothing, so that the other's list seems to lack it.
-    listed = rival.text in chosen.top and rival.text != chosen.text
-    return chosen.logprob - (chosen.top[rival.text] if listed else min(chosen.top.values()))
+    return chosen.logprob - chosen.top.get(rival.text, min(chosen.top.values()))
 
 
 def _parting(a: Token, b: Token, tolerance: float) -> tuple[Verdict, str]:
@@ -133,18 +134,19 @@ def _parting(a: Token, b: Token, tolerance: float) -> tuple[Verdict, str]:
     if not leads:
         return Verdict.UNEXPLAINED, "no logprobs show whether it was a near tie"
     widest = max(map(abs, leads))
-    if any(
-        token.logprob is not None and token.logprob < max(token.top.values(), default=-1e99)
-        for token in (a, b)
-    ):
-        # A penalty, a grammar or a draw chose, by scores that no reply shows.
-        if len(leads) < 2 or abs(sum(leads)) <= 2 * tolerance:
+    listed = all(y.text in x.top for x, y in ((a, b), (b, a)) if x.top)
+    if a.text == b.text or (not listed and any(_UNSPELLED.search(t.text or "") for t in (a, b))):
+        return Verdict.UNEXPLAINED, "their spelling doesn't find them among the alternatives"
+    if any(t.logprob is not None and t.top and t.logprob < max(t.top.values()) for t in (a, b)):
+        # Other scores chose, which no reply shows. The leads cancel if the model's own agree.
+        if len(leads) < 2 or not listed or abs(sum(leads)) <= 2 * tolerance:
             return Verdict.UNEXPLAINED, "a penalty, grammar or draw passed over the likeliest token"
-    elif widest <= tolerance:
-        return Verdict.DRIFT, f"they are {widest:.2g} apart"
-    elif not (a.text and b.text):
-        return Verdict.UNEXPLAINED, "one has no spelling to find among the other's alternatives"
-    return Verdict.TOO_LARGE, f"they are at least {widest:.2g} apart"
+        return Verdict.TOO_LARGE, f"the gap between them moved by {abs(sum(leads)):.2g}"
+    if widest > tolerance:
+        return Verdict.TOO_LARGE, f"they are at least {widest:.2g} apart"
+    if not listed:
+        return Verdict.UNEXPLAINED, "too few alternatives are listed to show whether it was a near tie"
+    return Verdict.DRIFT, f"they are {widest:.2g} apart"
 
 
 def _outputs(a: Answer, b: Answer) -> str:

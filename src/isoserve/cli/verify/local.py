@@ -144,7 +144,7 @@ async def _speculated(site: Deployment, row: Row) -> str:
                 raise Skipped("the reference had drafts too")
         row.add(f"request {index + 1}", compare(plain, Answer(plain.output, tokens), TOLERANCE))
     if not accepted:
-        raise Skipped(f"none of {drafted} draft tokens was accepted")
+        raise Skipped(f"no draft token was accepted, of {drafted}")
     return f"{accepted} of {drafted} draft tokens accepted"
 
 

@@ -128,7 +128,7 @@ def _replay(requests: Iterator[_Request], total: int, sides: Sequence[_Side], to
                 left_out["refused by both"] += 1
                 print(f"{name}: refused by both: {finding.detail}", flush=True)
                 continue
-            sampled += body.get("temperature") != 0
+            sampled += body.get("temperature") not in (0, "0")
             verdicts[finding.verdict] += 1
             shifts[finding.verdict] = max(shifts[finding.verdict], finding.shift)
             # Between two engines nearly every logprob differs, so those are only counted.

@@ -71,7 +71,7 @@ def conclude(rows: Sequence[Row]) -> int:
         skipped = sum(row.skipped for row in rows)
         if skipped == len(rows):
             raise SetupError("Every check was skipped; see the table for why.")
-        print(f"\nNo difference in {len(rows) - skipped} checks; {skipped} skipped.")
+        print(f"\nNo difference: {len(rows) - skipped} passed, {skipped} skipped.")
         return 0
     print("\nThe worst of each, with the cold value first:")
     for row in different:
