@@ -10,6 +10,13 @@ constexpr int kPageTokens = 16;
 // Page p of a sequence belongs to stripe p mod 8.
 constexpr int kStripes = 8;
 
+// Whether tokens or pages all lie in [0, limit).
+inline bool all_below(int limit, const int32_t* first, const int32_t* end) {
+  bool outside = false;
+  for (; first != end; ++first) outside |= uint32_t(*first) >= uint32_t(limit);
+  return !outside;
+}
+
 struct Adapter;
 
 struct Row {

@@ -36,6 +36,16 @@ struct CacheShape {
   // The size of a value in a latent cache, and otherwise 0.
   int latent;
 
+  void check() const {
+    require(layers > 0 && heads > 0 && heads <= std::numeric_limits<int>::max() / layers,
+            "the cache's layers or heads are out of range");
+    // Dimensions are rotated, and stored, in pairs.
+    require(head_size > 0 && head_size <= kWidest / kStripes && head_size % 2 == 0,
+            "the head size is odd or out of range");
+    require(!latent || (latent > 0 && latent <= head_size && latent % 2 == 0 && heads == 1),
+            "the latent doesn't fit a single head");
+  }
+
   int value_size() const { return latent ? latent : head_size; }
   // What the values that a tile reads must be multiplied by.
   float gain() const { return dtype == Dtype::kFloat8 ? kFloat8Gain : 1; }
@@ -49,13 +59,7 @@ struct CacheShape {
 struct Cache : CacheShape {
   // It is one of `parts`, and holds the pages and the stripes that equal `part` modulo that.
   Cache(const CacheShape& shape, int pages, int part, int parts)
-      : CacheShape(shape),
-        pages(pages),
-        part(part),
-        parts(parts),
-        memory(round_up(ceil_div(pages, std::max(parts, 1)), HeadPages::kSlab) * page_bytes() * layers * heads) {
-    require(parts > 0 && kStripes % parts == 0 && part >= 0 && part < parts, "the parts don't divide the stripes");
-  }
+      : CacheShape(shape), pages(pages), part(part), parts(parts), memory(checked_bytes()) {}
 
   int pages, part, parts;
   Mapping memory;
@@ -71,6 +75,15 @@ struct Cache : CacheShape {
   // Sets every byte of a page. Tests use it to show that nothing reads what wasn't written.
   void fill(int page, uint8_t byte) {
     for (int i = 0; holds(page) && i < layers * heads; ++i) memset(head(0, i).keys(page), byte, page_bytes());
+  }
+
+ private:
+  size_t checked_bytes() const {
+    require(pages >= 0, "the count of pages is negative");
+    require(parts > 0 && kStripes % parts == 0 && part >= 0 && part < parts, "the parts don't divide the stripes");
+    size_t slots = round_up(ceil_div(size_t(pages), parts), HeadPages::kSlab) * layers * heads;
+    if (slots > std::numeric_limits<ptrdiff_t>::max() / page_bytes()) throw std::bad_alloc();
+    return slots * page_bytes();
   }
 };
 

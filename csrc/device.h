@@ -18,6 +18,9 @@ constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : dtype
 // Widths are padded to this on every instruction set. It is also the size of a quantized group.
 constexpr int kGroup = 32;
 
+// Up to this many columns or outputs, offsets within a row or a panel fit an int.
+constexpr int kWidest = 1 << 24;
+
 // Rows of activations. Each may be read up to the next multiple of kGroup.
 struct Tensor {
   float* data = nullptr;
@@ -35,8 +38,13 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+inline int positive(int value, const char* message) {
+  require(value > 0, message);
+  return value;
+}
+
 struct Device {
-  explicit Device(int threads) : pool(threads), local(threads) {}
+  explicit Device(int threads) : pool(positive(threads, "a device needs a thread")), local(threads) {}
   Device(const Device&) = delete;
 
   Pool pool;

@@ -32,7 +32,17 @@ struct Exchange::Mailbox {
   } sides[2];
 };
 
-size_t Exchange::bytes_needed(int ranks) { return ranks * sizeof(Mailbox); }
+size_t Exchange::bytes_needed(int ranks) {
+  require(ranks > 0 && ranks <= kMaxRanks, "the count of ranks is out of range");
+  return ranks * sizeof(Mailbox);
+}
+
+Exchange::Exchange(int rank, int ranks, std::span<char> memory, Carrier carrier)
+    : rank_(rank), ranks_(ranks), memory_(memory.data()), carrier_(std::move(carrier)) {
+  require(memory.size() >= bytes_needed(ranks) && reinterpret_cast<uintptr_t>(memory_) % alignof(Mailbox) == 0,
+          "the memory is too small for the ranks, or not aligned");
+  require(rank >= 0 && rank < ranks, "the rank is out of range");
+}
 
 Exchange::Mailbox& Exchange::mailbox(int rank) const { return reinterpret_cast<Mailbox*>(memory_)[rank]; }
 
@@ -43,7 +53,8 @@ void Exchange::check(const Transfer& transfer, int from_width, int to_width) con
     return route.peer >= 0 && route.peer < ranks_ && route.column >= 0 && route.width > 0 &&
            route.width <= std::min(transfer.widest, width - route.column);
   };
-  int packed = 0, column = -1;
+  int64_t packed = 0;
+  int column = -1;
   for (const auto& route : transfer.sends) {
     require(fits(route, from_width), "a route is out of range");
     if (std::exchange(column, route.column) != route.column) packed += route.width;
@@ -109,7 +120,9 @@ void Exchange::run(const Transfer& transfer, Tensor from, Tensor to, int rows) {
     }
     for (const auto& route : transfer.receives) {
       const auto& inbox = mailbox(route.peer).sides[side];
-      const float* values = inbox.values + inbox.starts[rank_];
+      size_t start = inbox.starts[rank_];
+      require(start + size_t(count) * route.width <= std::size(inbox.values), "the ranks disagree about a route");
+      const float* values = inbox.values + start;
       for (int r = first; r < first + count; ++r, values += route.width) {
         float* out = to.row(r) + route.column;
         if (!transfer.overlays) std::copy_n(values, route.width, out);

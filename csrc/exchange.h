@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "device.h"
@@ -30,8 +31,7 @@ class Exchange {
 
   static size_t bytes_needed(int ranks);
   // Without a carrier, `memory` is shared by all ranks and starts as zeros.
-  Exchange(int rank, int ranks, char* memory, Carrier carrier)
-      : rank_(rank), ranks_(ranks), memory_(memory), carrier_(std::move(carrier)) {}
+  Exchange(int rank, int ranks, std::span<char> memory, Carrier carrier);
 
   void check(const Transfer& transfer, int from_width, int to_width) const;
   void run(const Transfer& transfer, Tensor from, Tensor to, int rows);

@@ -13,14 +13,47 @@ void check(const Matrix& matrix, Tensor input, Tensor output, const Norm& norm) 
 
 }  // namespace
 
+Tensor Program::allocate(int rows, int width) {
+  size_t row_bytes = Tensor::stride_for(width) * sizeof(float);
+  // A view that starts within a group may be read past its row. No model's is, so the sanitizer may forbid it.
+  Mapping& buffer = buffers_.emplace_back(rows * row_bytes + kGroup * sizeof(float));
+  for (int row = 1; kFences && row <= rows; ++row)
+    buffer.fence(row * row_bytes - kLineBytes, kLineBytes + (row == rows ? kGroup * sizeof(float) : 0));
+  return {buffer.data<float>(), width};
+}
+
 Tensor Program::tensor(int width) {
-  // A view that starts within a group may be read past its row.
-  return {buffers_.emplace_back((max_rows_ * Tensor::stride_for(width) + kGroup) * sizeof(float)).data<float>(), width};
+  require(width >= 0 && width <= kWidest, "the width is out of range");
+  return tensors_.emplace_back(allocate(max_rows_, width));
+}
+
+const Tensor& Program::whole(Tensor view) const {
+  auto found = std::ranges::find_if(tensors_, [&](Tensor own) {
+    return view.stride == own.stride && view.data >= own.data && view.data + view.width <= own.data + own.width;
+  });
+  require(found != tensors_.end(), "a tensor is not this program's");
+  return *found;
+}
+
+void Program::check_own(std::initializer_list<Tensor> tensors) const {
+  for (Tensor tensor : tensors)
+    if (tensor.data) whole(tensor);
+}
+
+void Program::check_padded(Tensor output) const {
+  if (!output.width) return;
+  const Tensor& all = whole(output);
+  auto first = output.data - all.data, end = first + output.width;
+  require(first % kGroup == 0 && (end % kGroup == 0 || end == all.width), "the output is not whole groups of columns");
 }
 
 void Program::embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output) {
   require(!table || (!table->gated() && table->order.empty() && table->inputs == output.width),
           "the table doesn't fit its output");
+  require(vocabulary > 0 && vocabulary <= kWidest && (!vocabulary_ || vocabulary == vocabulary_),
+          "the vocabulary is out of range, or differs from the last");
+  require(first >= 0 && (table ? table->outputs : 0) <= vocabulary - first, "the table doesn't fit the vocabulary");
+  check_padded(output);
   vocabulary_ = vocabulary;
   operations_.push_back([=, this] {
     device_.pool.run(int(batch_.rows.size()), [&](int r, int) {
@@ -34,7 +67,8 @@ void Program::embed(const Matrix* table, int first, int vocabulary, float scale,
 }
 
 void Program::angles(std::vector<float> frequencies, float scale, Tensor output) {
-  require(output.width == 2 * int(frequencies.size()), "the frequencies don't fit their output");
+  check_own({output});
+  require(size_t(output.width) == 2 * frequencies.size(), "the frequencies don't fit their output");
   operations_.push_back([=, this] { rotary_angles(device_, batch_, frequencies, scale, output); });
 }
 
@@ -44,6 +78,7 @@ const Matrix*& Program::follow(const Matrix& matrix) {
 }
 
 void Program::linear(const Matrix& matrix, Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted) {
+  check_own({input, output, residual});
   check(matrix, input, output, norm);
   require(!residual.data || residual.width == output.width, "the residual doesn't fit");
   operations_.push_back([=, this, &matrix, &next = follow(matrix)] {
@@ -53,16 +88,18 @@ void Program::linear(const Matrix& matrix, Tensor input, Tensor output, Tensor r
 }
 
 void Program::per_head(std::vector<const Matrix*> matrices, Tensor input, Tensor output, bool wanted) {
+  check_own({input, output});
   int count = int(matrices.size());
+  require(count > 0 && input.width % count == 0 && output.width % count == 0, "the heads don't divide their tensors");
   std::vector<Product> products;
   for (const Matrix* matrix : matrices) {
-    require(matrix->inputs * count <= input.width && matrix->outputs * count == output.width,
+    require(matrix->inputs <= input.width / count && matrix->outputs == output.width / count,
             "the heads don't fit their tensors");
     int head = int(products.size());
     products.push_back({matrix, 0, input.columns(head * (input.width / count), matrix->inputs),
                         output.columns(head * matrix->outputs, matrix->outputs)});
   }
-  operations_.push_back([=, this, &next = follow(*matrices.at(0))]() mutable {
+  operations_.push_back([=, this, &next = follow(*matrices[0])]() mutable {
     for (Product& op : products)
       op.rows = batch_.count(wanted), op.adapters = batch_.adapters_of(wanted), op.additions = nullptr;
     multiply_adapted(device_, products, *next);
@@ -70,6 +107,7 @@ void Program::per_head(std::vector<const Matrix*> matrices, Tensor input, Tensor
 }
 
 void Program::add_normed(Tensor input, Tensor output, Tensor residual, Norm norm, bool wanted) {
+  check_own({input, residual}), check_padded(output);
   require(input.width == norm.width && output.width == norm.width && residual.width == norm.width,
           "the tensors differ in width");
   operations_.push_back([=, this] {
@@ -82,19 +120,26 @@ void Program::add_normed(Tensor input, Tensor output, Tensor residual, Norm norm
 }
 
 void Program::experts(Experts op, bool wanted) {
+  check_own({op.input, op.logits, op.output, op.residual}), check_padded(op.output);
   const Routing& routing = op.routing;
   int count = op.logits.width;
   require((op.gate_ups.empty() || int(op.gate_ups.size()) == count) &&
               int(op.downs.size()) == (op.output.width ? count : 0) &&
               (routing.bias.empty() || int(routing.bias.size()) == count) && op.residual.width == op.output.width,
           "the experts don't fit their tensors");
-  require(routing.groups > 0 && count % routing.groups == 0 && routing.top_groups <= routing.groups &&
-              routing.top > 0 && routing.top <= count / routing.groups * routing.top_groups &&
+  require(routing.groups > 0 && count % routing.groups == 0 && routing.top_groups > 0 &&
+              routing.top_groups <= routing.groups && routing.top > 0 &&
+              routing.top <= count / routing.groups * routing.top_groups && routing.group_top > 0 &&
               routing.group_top <= count / routing.groups,
           "the routing doesn't fit the experts");
+  require(op.hidden_width > 0 && op.hidden_width <= kWidest && op.first_hidden >= 0 &&
+              (op.gather.exchange || !op.gate_ups.empty()),
+          "the experts' hidden columns are out of range, or nothing gives them");
   for (const Matrix* matrix : op.gate_ups) {
     check(*matrix, op.input, {nullptr, matrix->outputs}, op.norm);
-    require(op.first_hidden >= 0 && matrix->outputs <= op.hidden_width - op.first_hidden, "the experts are too wide");
+    require(matrix->outputs <= op.hidden_width - op.first_hidden &&
+                (op.gather.exchange || matrix->outputs == op.hidden_width),
+            "an expert doesn't fit its hidden columns");
   }
   for (const Matrix* matrix : op.downs) check(*matrix, {nullptr, op.hidden_width}, op.output, kNoNorm);
   if (op.gather.exchange) op.gather.exchange->check(op.gather.transfer, op.hidden_width, op.hidden_width);
@@ -108,7 +153,8 @@ void Program::experts(Experts op, bool wanted) {
 void Program::attention(Attention op, int window, bool wanted) {
   const Cache& cache = *op.cache;
   const Heads& heads = op.heads;
-  int size = cache.head_size, plain = cache.latent;
+  check_own({heads.queries, heads.keys, heads.values, heads.absorbed, heads.angles, op.output});
+  int64_t size = cache.head_size, plain = cache.latent;
   bool fits = plain ? cache.heads == 1 && heads.absorbed.width == heads.count * plain &&
                           heads.queries.width >= heads.count * (size - plain) && heads.key_norm.width == plain
                     : !heads.absorbed.data && heads.queries.width == heads.count * size &&
@@ -117,7 +163,7 @@ void Program::attention(Attention op, int window, bool wanted) {
   require(fits && op.layer >= 0 && op.layer < cache.layers && window >= 0 && heads.count > 0 &&
               heads.count % cache.heads == 0 && heads.keys.width == cache.heads * size &&
               heads.angles.width == size - plain &&
-              op.output.width == heads.count * (cache.parts > 1 ? piece_width(cache) : cache.value_size()),
+              op.output.width == int64_t(heads.count) * (cache.parts > 1 ? piece_width(cache) : cache.value_size()),
           "the cache doesn't fit its tensors");
   pages_ = std::min(pages_, cache.pages);
   operations_.push_back(
@@ -125,19 +171,22 @@ void Program::attention(Attention op, int window, bool wanted) {
 }
 
 void Program::join_pieces(JoinPieces op, bool wanted) {
-  int size = op.cache->value_size();
-  require(op.output.width % size == 0 &&
+  check_own({op.pieces, op.output});
+  int64_t size = op.cache->value_size();
+  require(op.window >= 0 && op.output.width % size == 0 &&
               op.pieces.width == op.output.width / size * op.cache->parts * piece_width(*op.cache),
           "the pieces don't fit their output");
   operations_.push_back([=, this] { op.run(device_, batch_, wanted); });
 }
 
 void Program::transfer(Exchange& exchange, Transfer transfer, Tensor from, Tensor to, bool wanted) {
+  check_own({from, to});
   exchange.check(transfer, from.width, to.width);
   operations_.push_back([=, this, &exchange] { exchange.run(transfer, from, to, batch_.count(wanted)); });
 }
 
 void Program::select_wanted(Tensor input, Tensor output) {
+  check_own({input, output});
   require(input.width == output.width, "the tensors differ in width");
   operations_.push_back([=, this] {
     for (size_t i = 0; i < batch_.wanted.size(); ++i)
@@ -146,14 +195,15 @@ void Program::select_wanted(Tensor input, Tensor output) {
 }
 
 void Program::sample(const Matrix* head, int first_token, Tensor input, Norm norm, Gather gather, bool chooses) {
-  int vocabulary = vocabulary_;
-  Tensor logits = {buffers_.emplace_back(kLogitRows * Tensor::stride_for(vocabulary) * sizeof(float)).data<float>(),
-                   vocabulary};
-  Tensor own = logits.columns(first_token, head ? head->outputs : 0);
-  require(first_token >= 0 && own.width <= vocabulary - first_token && (gather.exchange || own.width == vocabulary),
-          "the head doesn't fit the vocabulary");
+  check_own({input});
+  int vocabulary = vocabulary_, outputs = head ? head->outputs : 0;
+  require(vocabulary && first_token >= 0 && outputs <= vocabulary - first_token &&
+              (gather.exchange || outputs == vocabulary),
+          "the head doesn't fit the embedding's vocabulary");
+  Tensor logits = allocate(kLogitRows, vocabulary), own = logits.columns(first_token, outputs);
   if (head) check(*head, input, own, norm);
   if (gather.exchange) gather.exchange->check(gather.transfer, vocabulary, vocabulary);
+  chooses_ |= chooses;
   operations_.push_back([=, this, next = head ? &follow(*head) : nullptr] {
     int rows = int(batch_.wanted.size()), slices = ceil_div(rows, kLogitRows);
     choices_.resize(chooses ? rows : 0);
@@ -177,15 +227,15 @@ void Program::expand(std::span<const Span> spans) {
   bool adapted = std::ranges::any_of(spans, &Span::adapter);
   for (auto [slot, start, count, wanted, adapter] : spans) {
     require(size_t(slot) < slots_->samplers.size() && slots_->samplers[slot], "the slot is empty");
-    require(start >= 0 && count > 0 &&
+    require(start >= 0 && count > 0 && wanted >= 0 && wanted <= count &&
                 size_t(start) + count <= std::min(slots_->max_tokens, slots_->max_pages * kPageTokens) &&
                 batch_.rows.size() + count <= size_t(max_rows_),
             "the span doesn't fit");
     const int32_t *tokens = slots_->tokens + slot * slots_->max_tokens,
                   *pages = slots_->pages + slot * slots_->max_pages;
-    auto below = [](uint32_t limit) { return [=](uint32_t value) { return value < limit; }; };
-    require(std::all_of(tokens + start, tokens + start + count, below(vocabulary_)), "a token is out of range");
-    require(std::all_of(pages, pages + ceil_div(start + count, kPageTokens), below(pages_)), "a page is out of range");
+    require(all_below(vocabulary_, tokens + start, tokens + start + count), "a token is out of range");
+    require(all_below(pages_, pages, pages + ceil_div(start + count, kPageTokens)), "a page is out of range");
+    if (wanted && chooses_) slots_->samplers[slot]->check_ids(vocabulary_, tokens, start + count);
     for (int i = 0; i < count; ++i) {
       if (i >= count - wanted) batch_.wanted.push_back(int(batch_.rows.size()));
       batch_.rows.push_back({tokens, pages, slot, start + i});

@@ -22,7 +22,7 @@ struct Slots {
 // An operation runs on all of a step's rows or, with `wanted`, on those that need logits.
 class Program {
  public:
-  Program(Device& device, int max_rows) : device_(device), max_rows_(max_rows) {}
+  Program(Device& device, int max_rows) : device_(device), max_rows_(positive(max_rows, "a program needs a row")) {}
   Program(const Program&) = delete;
 
   Tensor tensor(int width);
@@ -46,13 +46,22 @@ class Program {
   const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans);
 
  private:
+  Tensor allocate(int rows, int width);
+  // The tensor that a view is part of.
+  const Tensor& whole(Tensor view) const;
+  // Refuses another program's tensors, which may be shorter or gone.
+  void check_own(std::initializer_list<Tensor> tensors) const;
+  // For an output that is written in whole vectors, which must not reach the columns of another view.
+  void check_padded(Tensor output) const;
   // Notes that an operation starts with this matrix. Gives the place that will name the step's next one.
   const Matrix*& follow(const Matrix& matrix);
   void expand(std::span<const Span> spans);
 
   Device& device_;
   int max_rows_, pages_ = std::numeric_limits<int>::max(), vocabulary_ = 0;
+  bool chooses_ = false;
   std::deque<Mapping> buffers_;
+  std::vector<Tensor> tensors_;
   const Matrix* first_ = nullptr;
   std::deque<const Matrix*> upcoming_;
   // By whether they are for wanted rows, and by query heads, KV heads and window.

@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <cmath>
+#include <span>
 
 #include "device.h"
 
@@ -289,6 +290,32 @@ Choice report(Scores scores, int token, int count, const std::vector<int>& liste
 }
 
 }  // namespace
+
+void Sampler::check() {
+  require(logprobs.value_or(0) >= 0 && prompt_logprobs.value_or(0) >= 0, "a count of logprobs is negative");
+  // Each comparison also refuses a NaN.
+  require(temperature >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1,
+          "the temperature, top_p or min_p is out of range");
+  require(repetition_penalty > 0 && std::abs(frequency_penalty) <= kLargest && std::abs(presence_penalty) <= kLargest,
+          "a penalty is out of range");
+  require(history_weights.size() == history.size(), "the history and its weights differ in length");
+  largest_id = 0;
+  auto note = [&](std::span<const int> ids, int least = 0) {
+    for (int id : ids) require(id >= least, "a token id is negative"), largest_id = std::max(largest_id, id);
+  };
+  for (auto [id, bias] : logit_bias) require(!std::isnan(bias), "a bias is not a number"), note({&id, 1});
+  for (const auto& word : bad_words) require(!word.empty(), "a bad word is empty"), note(word);
+  if (allowed_tokens) note(*allowed_tokens);
+  note(stop_tokens), note(logprob_tokens), note(history, -1);
+}
+
+void Sampler::check_ids(int vocabulary, const int32_t* tokens, int length) const {
+  require(largest_id < vocabulary, "a sampler's token id is out of range");
+  // Penalties read the whole sequence, and scoring a prompt reads its next token.
+  bool penalised = repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
+  require(all_below(vocabulary, tokens + (penalised ? 0 : length), tokens + length + (length < prompt_length)),
+          "a token is out of range");
+}
 
 Choice Sampler::choose(float* data, int vocabulary, const Row& row, Scratch& scratch) const {
   Scores raw = {data, vocabulary};

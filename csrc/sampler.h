@@ -40,6 +40,14 @@ struct Sampler {
   std::vector<std::vector<uint32_t>> grammar_masks;
   int grammar_position;
 
+  // The largest token id that the fields above name. `check` sets it.
+  int largest_id;
+
+  // Refuses fields that `choose` can't work with.
+  void check();
+  // Refuses ids that `choose` would use as indexes, up to a row at position `length - 1`, but for the rows' own.
+  void check_ids(int vocabulary, const int32_t* tokens, int length) const;
+
   // Scores the next token of a prompt, or draws one. The logits, with room for whole groups, are used up.
   Choice choose(float* logits, int vocabulary, const Row& row, Scratch& scratch) const;
 };

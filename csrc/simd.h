@@ -18,7 +18,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
-#if defined(ISOSERVE_PORTABLE)
+#if defined(ISOSERVE_PORTABLE) || defined(ISOSERVE_SANITIZED)
 #define UNROLL  // It would double the build's time, for loops that are slow anyway.
 #else
 #define UNROLL _Pragma("GCC unroll 32")

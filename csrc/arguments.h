@@ -1,0 +1,82 @@
+// Takes Python's arguments, and refuses those that the kernels can't be trusted with.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace isoserve {
+
+namespace nb = nanobind;
+
+// It names no dtype, or nanobind would convert the values of any other. A strided array is copied.
+template <int Dimensions>
+using Array = nb::ndarray<nb::ro, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+template <int Dimensions>
+using MaybeArray = std::optional<Array<Dimensions>>;
+
+template <class T, int Dimensions>
+const T* data_of(const Array<Dimensions>& array) {
+  if (array.dtype() != nb::dtype<T>()) throw nb::type_error("an array has the wrong dtype");
+  return static_cast<const T*>(array.data());
+}
+
+template <class T>
+std::vector<T> to_vector(const MaybeArray<1>& array) {
+  if (!array) return {};
+  const T* data = data_of<T, 1>(*array);
+  return {data, data + array->size()};
+}
+
+template <class T>
+void take(nb::handle object, const char* name, T& field) {
+  if (!nb::try_cast(object.attr(name), field))
+    throw nb::type_error(nb::str("{} has the wrong type").format(name).c_str());
+}
+
+// From Python's Norm, or None.
+inline Norm to_norm(nb::handle norm) {
+  if (norm.is_none()) return {};
+  Array<1> weight;
+  float epsilon;
+  take(norm, "weight", weight), take(norm, "epsilon", epsilon);
+  require(weight.size() > 0 && weight.size() <= kWidest, "the norm's width is out of range");
+  return {to_vector<float>(weight), epsilon};
+}
+
+// From Python's Transfer.
+inline Transfer to_transfer(nb::handle object) {
+  Transfer transfer;
+  take(object, "widest", transfer.widest), take(object, "overlays", transfer.overlays);
+  for (auto [name, routes] : {std::pair("sends", &transfer.sends), {"receives", &transfer.receives}}) {
+    std::vector<std::tuple<int, int, int>> listed;
+    take(object, name, listed);
+    for (auto [peer, column, width] : listed) routes->push_back({peer, column, width});
+  }
+  return transfer;
+}
+
+// Keeps alive what T only points to. nb::keep_alive would take quadratic time over a model's experts.
+template <class T>
+struct Holding : T {
+  using T::T;
+
+  void hold(const auto* object) {
+    if (object) held_.push_back(nb::find(object));
+  }
+
+  void hold_all(const std::vector<const Matrix*>& matrices) {
+    for (const Matrix* matrix : matrices) require(matrix, "a matrix is None"), hold(matrix);
+  }
+
+ private:
+  std::vector<nb::object> held_;
+};
+
+}  // namespace isoserve
