@@ -1,9 +1,14 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from toys import ODD, WIDE, toy_config, write_toy
+
+# Only scripts/test-gpu uses a GPU. Otherwise `--device auto` is the CPU, and `--device cuda` the interpreter.
+if not os.environ.get("ISOSERVE_TEST_GPU"):
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,11 @@ from isoserve.config import Config, Speculation
 from isoserve.engine.engine import Engine
 from isoserve.request import Request, Sampling
 
-INSTRUCTION_SETS = instruction_sets()
+try:
+    INSTRUCTION_SETS = instruction_sets()
+except ModuleNotFoundError:
+    # The GPU's tests also run where the CPU's kernels aren't built.
+    INSTRUCTION_SETS = []
 FORMATS = {
     "bfloat16": {"dtype": "bfloat16"},
     "float16": {"dtype": "float16"},
@@ -29,6 +33,7 @@ cpu._probe = functools.cache(cpu._probe)
 
 def start(model, isa="", **settings):
     settings.setdefault("speculation", Speculation(method="none"))
+    settings.setdefault("device", "cpu")
     with mock.patch.dict(os.environ, {"ISOSERVE_ISA": isa} if isa else {}):
         return Engine(Config(model=model, **settings))
 

@@ -12,7 +12,7 @@ from toys import tokens
 LENGTH = 320
 
 
-def random_requests(rng, count):
+def random_requests(rng, count, longest=40):
     # Prompts branch off a few stems at any length, and some stems differ in one token, late in a page.
     stems = [tokens(280, rng.getrandbits(30), vocab=rng.choice([3, 200])) for _ in range(2)]
     stems += [[token + (i == 29) for i, token in enumerate(stem)] for stem in stems]
@@ -27,7 +27,7 @@ def random_requests(rng, count):
             "bad_words": ((1, 1, 0), (9,)), "cache_salt": "salt", "priority": -1,
         }  # fmt: skip
         fields = {name: value for name, value in choices.items() if rng.random() < 0.25}
-        requests.append(request(id, prompt, rng.randrange(40), seed=rng.getrandbits(63), **fields))
+        requests.append(request(id, prompt, rng.randrange(longest), seed=rng.getrandbits(63), **fields))
     return requests
 
 
@@ -37,13 +37,16 @@ def spoil_free_pages(engine):
         engine.runner.program.spoil(page)
 
 
-def check_mix(model, draft_model, settings, seed, totals, adapters=(), count=20, ranks=1, parts=1):
+def check_mix(
+    model, draft_model, settings, seed, totals, adapters=(), count=20, ranks=1, parts=1, longest=40
+):
     rng = random.Random(seed)
     fixed = {"max_model_len": LENGTH, "logprobs_mode": rng.choice(["raw_logprobs", "processed_logprobs"])}
     fixed |= settings | {"enable_lora": bool(adapters)}
     # The portable kernels are slow, so they get one short turn.
     portable = seed == 8
-    requests, alone = random_requests(rng, 8 if portable else count), start(model, threads=1, **fixed)
+    requests = random_requests(rng, 8 if portable else count, longest)
+    alone = start(model, threads=1, **fixed)
     if adapters:
         names = [None, *map(alone.load_adapter, adapters)]
         requests = [msgspec.structs.replace(each, adapter=rng.choice(names)) for each in requests]
@@ -51,6 +54,8 @@ def check_mix(model, draft_model, settings, seed, totals, adapters=(), count=20,
     assert all(reply.finish_reason != "error" for reply in expected)
     speculations = [Speculation("none"), Speculation("ngram"), Speculation("draft_model", draft_model)]
     isa = "portable" if portable else rng.choice(INSTRUCTION_SETS[:-1] or ["portable"])
+    # Only the engine that is under test takes the size below.
+    fixed.pop("num_gpu_blocks_override", None)
     engine = start(
         model,
         isa,

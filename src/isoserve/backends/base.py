@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.shards import Shard, Split
 from isoserve.backends.stored import Array as Array
+from isoserve.backends.stored import Blank, Stored
 from isoserve.backends.stored import Dtype as Dtype
-from isoserve.backends.stored import Stored
 from isoserve.config import LogprobsMode
 from isoserve.request import Sampling
 
@@ -212,6 +212,39 @@ class Link(Protocol):
         """Sends the first parcels, receives the second, and waits for both."""
 
 
+class Collectives(Protocol):
+    """How a GPU's rank reaches the others. It takes PyTorch's tensors, and may only queue the work."""
+
+    def exchange(self, sent: Any, sent_sizes: list[int], received: Any, received_sizes: list[int]) -> None:
+        """Both tensors hold a parcel for each rank, of these sizes."""
+
+    def add_up(self, integers: Any) -> None: ...
+
+    def abort(self) -> None:
+        """Ends what waits for a rank that has gone."""
+
+
+class Twin(Protocol):
+    """A back end that allocates nothing, to count the memory that a model would take."""
+
+    shard: Shard
+
+    def linear(
+        self,
+        parts: Sequence[Blank],
+        format: Format,
+        *,
+        bias: NDArray[np.float32] | None,
+        gated: bool,
+        activation: Activation = "silu",
+        split: Split = "columns",
+        dtype: Dtype = "bfloat16",
+    ) -> Linear: ...
+
+    def step_bytes(self, forward: Callable[[Operations], None], shape: CacheShape) -> tuple[int, int]:
+        """What a program takes beside its weights and cache: in any case, and for each row."""
+
+
 class Backend(Protocol):
     arithmetic: str
     instruction_set: str
@@ -230,11 +263,13 @@ class Backend(Protocol):
         activation: Activation = "silu",
         split: Split = "columns",
         exact: bool = False,
+        dtype: Dtype = "bfloat16",
     ) -> Linear:
         """Stacks `[outputs, inputs]` matrices into one. A gated one is given as gate, then up.
 
         Quantized parts keep their codes, and `format` is then the model's dtype. With `exact`, 4-bit
-        formats that could use integer kernels don't, since those round the inputs.
+        formats that could use integer kernels don't, since those round the inputs. `dtype` is the
+        model's.
         """
 
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
@@ -245,6 +280,12 @@ class Backend(Protocol):
 
     def page_bytes(self, shape: CacheShape) -> int:
         """Of a page that this rank holds."""
+
+    def gpu_memory(self) -> int:
+        """In bytes, or 0 if it works in the host's."""
+
+    def twin(self) -> Twin | None:
+        """None if the config's own estimate of the memory is close enough."""
 
     def traffic(self) -> tuple[int, int]:
         """The collectives that this rank has taken part in, and the bytes that it has sent."""

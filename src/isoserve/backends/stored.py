@@ -105,7 +105,27 @@ class Quantized:
         return replace(self, codes=self.codes[which], scales=self.scales[which], zeros=zeros)
 
 
+@dataclass(frozen=True)
+class Blank:
+    """A matrix's shape and format alone, for a back end's twin."""
+
+    shape: tuple[int, int]
+    code: Code | None = None
+    span: int = 0
+
+    def rows(self, which: slice) -> "Blank":
+        return replace(self, shape=(len(range(self.shape[0])[which]), self.shape[1]))
+
+
 Stored = Array | Quantized
+
+
+def coding(part: Stored | Blank) -> object:
+    """Parts can be stacked as they are only if this is equal."""
+    if not isinstance(part, Quantized):
+        return None
+    tables = (None if x is None else x.tobytes() for x in (part.table, part.order))
+    return part.code, min(part.span, part.inputs), *tables
 
 
 def rounded(value: float, dtype: Dtype) -> float:

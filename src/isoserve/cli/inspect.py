@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from isoserve.backends.devices import resolved
 from isoserve.cli.syntax import parse_config
 from isoserve.config import PAGE_SIZE, Config, pages_for
 from isoserve.engine.setup import plan
@@ -44,6 +45,11 @@ def main(arguments: Sequence[str]) -> None:
     # Under Ray each rank is taken to have a machine like this one.
     neighbours = 1 if config.distributed_executor_backend == "ray" else ranks * config.data_parallel_size
     config = msgspec.structs.replace(checked(config), seat=(0, neighbours))
+    try:
+        config, obstacle = resolved(config), None
+    except SetupError as error:
+        # The sizes are still worth having, to choose a machine by.
+        config, obstacle = msgspec.structs.replace(config, device="cpu"), error
     sources = find_sources(config, fetch=False)
     needs = [Rank(config, sources, rank).needs()[0] for rank in range(ranks)]
     target, length = sources[0], context_length(config, sources[0].model.max_length)
@@ -63,13 +69,14 @@ def main(arguments: Sequence[str]) -> None:
             f"weights {_bytes(own.weight_bytes)}, "
             f"cache per token {_bytes(own.page_bytes // parts // PAGE_SIZE)}"
         )
-    lines["This machine"] = (
-        f"{show_bytes(needs[0].memory)} of memory{' for each rank' if neighbours > 1 else ''}"
-    )
-    lines["Requests that fit"] = _fit(config, sources, needs)
-    if (config.gpu_memory_utilization, config.kv_cache_memory_bytes, config.num_gpu_blocks_override) == (
-        None,
-    ) * 3:
+    if obstacle:
+        lines["Requests that fit"] = f"none. {obstacle}"
+    else:
+        memory = f"{show_bytes(needs[0].memory)} of {'GPU ' if needs[0].gpu else ''}memory"
+        lines["This machine"] = f"{memory}{' for each rank' if neighbours > 1 else ''}"
+        lines["Requests that fit"] = _fit(config, sources, needs)
+    sizes = config.gpu_memory_utilization, config.kv_cache_memory_bytes, config.num_gpu_blocks_override
+    if not obstacle and not needs[0].gpu and sizes == (None,) * 3:
         most = _fit(msgspec.structs.replace(config, gpu_memory_utilization=0.9), sources, needs)
         if not most.startswith("none"):
             lines["At most"] = f"{most}, with --gpu-memory-utilization 0.9"

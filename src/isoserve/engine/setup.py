@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from isoserve.backends.devices import UNPROVEN, resolved
 from isoserve.config import Config
 from isoserve.engine.adapters import Adapters
 from isoserve.engine.pages import make_pool
@@ -54,15 +55,15 @@ def plan(config: Config, sources: Sequence[ModelSource], needs: Sequence[Needs])
     """The tightest rank sets the size of the cache."""
     length = context_length(config, sources[0].model.max_length)
     limits = _limits(config, length, needs[0].step_rows)
-    step_bytes = 4 * limits.rows * sum(source.model.row_width for source in sources)
     pages, length = min(
         size_cache(
             config,
             length,
             page_bytes=rank.page_bytes,
             weight_bytes=rank.weight_bytes,
-            step_bytes=step_bytes,
+            step_bytes=rank.step_bytes + limits.rows * rank.row_bytes,
             memory=rank.memory,
+            gpu=rank.gpu,
         )
         for rank in needs
     )
@@ -70,7 +71,9 @@ def plan(config: Config, sources: Sequence[ModelSource], needs: Sequence[Needs])
 
 
 def build(config: Config) -> Parts:
-    config = checked(config)
+    config = resolved(checked(config))
+    if config.device == "cuda":
+        logger.warning(UNPROVEN)
     sources = find_sources(config)
     ranks = Ranks(config, sources) if config.tensor_parallel_size > 1 else None
     device = ranks or Rank(config, sources)

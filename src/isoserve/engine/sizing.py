@@ -6,6 +6,10 @@ from isoserve.errors import SetupError
 _GIB = 2**30
 # For Python, the tokenizer and logits.
 _OVERHEAD_BYTES = 300 * 2**20
+# For a GPU's context, kernels and graphs, and the allocator's slack. NCCL gets as much again.
+_GPU_OVERHEAD_BYTES = _GIB
+# vLLM's default.
+_GPU_UTILIZATION = 0.92
 
 
 def show_bytes(count: int) -> str:
@@ -26,14 +30,22 @@ def context_length(config: Config, model_limit: int) -> int:
 
 
 def size_cache(
-    config: Config, length: int, *, page_bytes: int, weight_bytes: int, step_bytes: int, memory: int
+    config: Config,
+    length: int,
+    *,
+    page_bytes: int,
+    weight_bytes: int,
+    step_bytes: int,
+    memory: int,
+    gpu: bool = False,
 ) -> tuple[int, int]:
     """The number of pages, and the context length, which shrinks to fit only if the user said so.
 
     The bytes are one rank's. Where ranks divide the cache, the pages are those of them all.
     """
     parts = config.decode_context_parallel_size
-    left = memory - weight_bytes - _OVERHEAD_BYTES
+    overhead = _GPU_OVERHEAD_BYTES * min(2, config.tensor_parallel_size) if gpu else _OVERHEAD_BYTES
+    left = memory - weight_bytes - overhead
     if 0 < left <= step_bytes:
         raise SetupError(
             f"One step could take {show_bytes(step_bytes)}, but only {show_bytes(left)} of memory is left "
@@ -41,7 +53,7 @@ def size_cache(
         )
     if left <= 0:
         raise SetupError(
-            f"The weights need {show_bytes(weight_bytes)} and the server {show_bytes(_OVERHEAD_BYTES)}, but "
+            f"The weights need {show_bytes(weight_bytes)} and the server {show_bytes(overhead)}, but "
             f"there is only {show_bytes(memory)} of memory{' for each rank' if config.seat[1] > 1 else ''}; "
             "use a smaller model, quantized weights or more machines."
         )
@@ -54,8 +66,8 @@ def size_cache(
         )
     elif config.kv_cache_memory_bytes is not None:
         flag, pages = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes // page_bytes
-    elif config.gpu_memory_utilization is not None:
-        share = int(memory * config.gpu_memory_utilization) - (memory - left)
+    elif config.gpu_memory_utilization is not None or gpu:
+        share = int(memory * (config.gpu_memory_utilization or _GPU_UTILIZATION)) - (memory - left)
         flag, pages = "--gpu-memory-utilization", max(0, share) // page_bytes
     else:
         wanted = min(max(4 * _GIB // page_bytes, 2 * context_pages), config.max_num_seqs * context_pages)

@@ -10,11 +10,11 @@ from typing import Any, cast, get_args
 
 import msgspec
 
-from isoserve.backends.base import Adapter, Backend, Dtype, Format
+from isoserve.backends.base import Adapter, Backend, Dtype, Format, Twin
 from isoserve.backends.shards import ALONE, Shard
 from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
-from isoserve.models.base import parse
+from isoserve.models.base import Model, parse
 from isoserve.models.families import FAMILIES as FAMILIES
 from isoserve.models.families import family, text_part, unwrap
 from isoserve.weights.adapters import LowRank
@@ -115,6 +115,12 @@ class ModelSource:
         tally = Tally(self.format, self.dtype, self.scheme, shard)
         copy.copy(self.model).load(tally)
         return tally
+
+    def sketch(self, twin: Twin) -> tuple[Model, int]:
+        """The model on a back end's twin, and the bytes of its weights there."""
+        tally, model = Tally(self.format, self.dtype, self.scheme, twin.shard, twin), copy.copy(self.model)
+        model.load(tally)
+        return model, tally.bytes
 
     def _is_consolidated(self, folder: Path, fetch: bool) -> bool:
         """As in vLLM, Mistral's own layout wins where a checkpoint has both, if it is one that we can run."""

@@ -1,9 +1,11 @@
-"""The two ways that activations pass between ranks."""
+"""The ways that activations pass between ranks."""
 
 import importlib
 import mmap
 import os
 import socket
+import threading
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Parcels
+from isoserve.backends.devices import interpreted
+from isoserve.config import Config
 
 # As long as the kernels wait on shared memory.
 PATIENCE = timedelta(seconds=300)
@@ -35,7 +39,7 @@ def _distributed() -> Any:
 
 
 def open_store(host: str, ranks: int) -> tuple[Any, tuple[str, int]]:
-    """Where gloo's ranks learn each other's ports, and its address. It listens on that address alone."""
+    """Where the ranks learn each other's ports, and its address. It listens on that address alone."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     return _distributed().TCPStore(
@@ -50,7 +54,48 @@ def join_store(address: tuple[str, int], ranks: int) -> Any:
     return _distributed().TCPStore(*address, ranks, False, PATIENCE, False)
 
 
-class Gloo:
+class _Group:
+    """The `Collectives` protocol, on a back end of torch.distributed."""
+
+    _group: Any
+
+    def exchange(self, sent: Any, sent_sizes: list[int], received: Any, received_sizes: list[int]) -> None:
+        options = _distributed().AllToAllOptions()
+        self._group.alltoall_base(received, sent, received_sizes, sent_sizes, options).wait()
+
+    def add_up(self, integers: Any) -> None:
+        self._group.allreduce([integers], _distributed().AllreduceOptions()).wait()
+
+    def abort(self) -> None:
+        """gloo sees a peer's socket close."""
+
+
+class Nccl(_Group):
+    """Between the GPUs of one machine."""
+
+    def __init__(self, store: Any, rank: int, ranks: int, gpu: int) -> None:
+        import torch
+
+        # Left alone, it would listen on the machine's outer interface.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        torch.cuda.set_device(gpu)
+        nccl = _distributed().ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = PATIENCE
+        self._group = nccl(store, rank, ranks, options)
+        # It connects at its first use, which mustn't wait for a rank that is still loading.
+        sent, received = (torch.zeros(ranks, dtype=torch.int32, device=f"cuda:{gpu}") for _ in range(2))
+        self.add_up(sent)
+        self.exchange(sent, [1] * ranks, received, [1] * ranks)
+        torch.cuda.synchronize()
+
+    def abort(self) -> None:
+        # It blocks until the waiting step has ended. At exit there is no such step, and no thread may start.
+        with suppress(RuntimeError):
+            threading.Thread(target=self._group.abort, daemon=True).start()
+
+
+class Gloo(_Group):
     """Between machines, through torch.distributed. Each parcel goes straight to its peer, in one hop."""
 
     def __init__(self, store: Any, host: str, rank: int, ranks: int) -> None:
@@ -76,3 +121,9 @@ class Gloo:
         ]
         for work in pending:
             work.wait()
+
+
+def connect(config: Config, store: Any, host: str, rank: int) -> Gloo | Nccl:
+    if config.device == "cuda" and not interpreted():
+        return Nccl(store, rank, config.tensor_parallel_size, config.seat[0])
+    return Gloo(store, host, rank, config.tensor_parallel_size)

@@ -15,7 +15,7 @@ class Join(msgspec.Struct, tag=True, kw_only=True):
     rank: int
     # As JSON, since overrides may hold numbers that MessagePack can't.
     config: bytes
-    # The descriptor of the shared memory, or else where gloo's ranks meet.
+    # The descriptor of the shared memory, or else where torch.distributed's ranks meet.
     memory: int | None
     store: tuple[str, int] | None
 
@@ -26,6 +26,11 @@ class Needs(msgspec.Struct, tag=True, kw_only=True):
     # This rank's share of its machine.
     memory: int
     step_rows: int
+    # What a step takes in any case, and for each row.
+    step_bytes: int
+    row_bytes: int
+    # Whether the memory is a GPU's.
+    gpu: bool
 
 
 class Sizes(msgspec.Struct, tag=True, kw_only=True):

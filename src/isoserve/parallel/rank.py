@@ -1,10 +1,11 @@
 """One rank's share of a model. An engine without workers is a single one."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import msgspec
 
-from isoserve.backends.base import Adapter, Backend, Link
+from isoserve.backends.base import Adapter, Backend, Collectives, Link
 from isoserve.backends.cpu.machine import total_memory
 from isoserve.backends.cpu.start import start_backend
 from isoserve.backends.shards import Shard
@@ -43,22 +44,41 @@ def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
 
 class Rank:
     def __init__(
-        self, config: Config, sources: Sequence[ModelSource], rank: int = 0, link: Link | None = None
+        self,
+        config: Config,
+        sources: Sequence[ModelSource],
+        rank: int = 0,
+        link: Link | Collectives | None = None,
     ) -> None:
         shard = Shard(rank, config.tensor_parallel_size, config.decode_context_parallel_size)
         self._sources, self._neighbours = sources, config.seat[1]
-        self.backend: Backend = start_backend(config, sources[0].kernels, shard, link)
+        self.backend: Backend
+        if config.device == "cuda":
+            from isoserve.backends.cuda import start
+
+            self.backend = start.start_backend(config, shard, cast(Collectives | None, link))
+        else:
+            self.backend = start_backend(config, sources[0].kernels, shard, cast(Link | None, link))
         self._page_bytes = sum(self.backend.page_bytes(source.cache_shape) for source in sources)
 
     def needs(self) -> list[Needs]:
-        weights = sum(source.tally(self.backend.shard).bytes for source in self._sources)
-        memory = total_memory() // self._neighbours
+        backend, counts = self.backend, []
+        for source in self._sources:
+            if twin := backend.twin():
+                model, weights = source.sketch(twin)
+                counts.append((weights, *twin.step_bytes(model.forward, source.cache_shape)))
+            else:
+                counts.append((source.tally(backend.shard).bytes, 0, 4 * source.model.row_width))
+        weights, step_bytes, row_bytes = map(sum, zip(*counts, strict=True))
         return [
             Needs(
                 weight_bytes=weights,
                 page_bytes=self._page_bytes,
-                memory=memory,
-                step_rows=self.backend.step_rows,
+                memory=backend.gpu_memory() or total_memory() // self._neighbours,
+                step_rows=backend.step_rows,
+                step_bytes=step_bytes,
+                row_bytes=row_bytes,
+                gpu=bool(backend.gpu_memory()),
             )
         ]
 
@@ -74,6 +94,11 @@ class Rank:
             ]
             self.batch = backend.batch(sizes.slots, sizes.length)
         except MemoryError as error:
+            if backend.gpu_memory():
+                raise SetupError(
+                    "The GPU ran out of memory; end what else uses it, lower --gpu-memory-utilization, or "
+                    "use a smaller model."
+                ) from error
             raise SetupError(
                 "The system refused to reserve memory; lower --kv-cache-memory-bytes, --max-model-len or "
                 "--max-num-seqs, or use a smaller model."

@@ -12,14 +12,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from isoserve.backends.base import Adapter, Batch, Link, Program, Report, Rows
+from isoserve.backends.base import Adapter, Batch, Collectives, Link, Program, Report, Rows
 from isoserve.config import Config, LogprobsMode, ServerConfig, TextConfig, pages_for
 from isoserve.errors import SetupError
 from isoserve.models.source import ModelSource
 from isoserve.parallel.crew import Crew
 from isoserve.parallel.launch import launch
 from isoserve.parallel.layout import uses_gloo
-from isoserve.parallel.links import PATIENCE, Gloo, SharedMemory, open_store
+from isoserve.parallel.links import PATIENCE, SharedMemory, connect, open_store
 from isoserve.parallel.messages import (
     Attach,
     Failed,
@@ -119,7 +119,7 @@ class _Program:
 
 class Ranks:
     def __init__(self, config: Config, sources: Sequence[ModelSource]) -> None:
-        memory = None if uses_gloo(config) else os.memfd_create("isoserve")
+        memory = None if uses_gloo(config) or config.device == "cuda" else os.memfd_create("isoserve")
         try:
             config, self.crew = _start_crew(config, [] if memory is None else [memory])
             self.close = weakref.finalize(self, self.crew.close)
@@ -145,7 +145,7 @@ class Ranks:
                 ) from error
             raise
 
-    def _join(self, config: Config, memory: int | None) -> Link:
+    def _join(self, config: Config, memory: int | None) -> Link | Collectives:
         ranks, host = config.tensor_parallel_size, self.crew.channels[0].host
         store, address = open_store(host, ranks) if memory is None else (None, None)
         for rank, (worker, channel) in enumerate(zip(self.crew.workers, self.crew.channels, strict=True), 1):
@@ -160,7 +160,7 @@ class Ranks:
             channel.send(
                 encode(Join(rank=rank, config=msgspec.json.encode(own), memory=memory, store=address))
             )
-        return Gloo(store, host, 0, ranks) if memory is None else SharedMemory(memory)
+        return connect(config, store, host, 0) if memory is None else SharedMemory(memory)
 
     def needs(self) -> list[Needs]:
         with self._starting():

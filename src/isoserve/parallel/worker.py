@@ -8,11 +8,11 @@ import socket
 import msgspec
 import numpy as np
 
-from isoserve.backends.base import Adapter, Link
+from isoserve.backends.base import Adapter, Collectives, Link
 from isoserve.config import Config
 from isoserve.errors import SetupError
 from isoserve.logs import start_logging
-from isoserve.parallel.links import Gloo, SharedMemory, join_store
+from isoserve.parallel.links import SharedMemory, connect, join_store
 from isoserve.parallel.messages import (
     Attach,
     Attached,
@@ -39,9 +39,9 @@ def _start(channel: Channel) -> Rank:
     join: Join = channel.receive()
     config = msgspec.json.decode(join.config, type=Config)
     ranks = config.tensor_parallel_size
-    link: Link
+    link: Link | Collectives
     if join.store:
-        link = Gloo(join_store(join.store, ranks), channel.host, join.rank, ranks)
+        link = connect(config, join_store(join.store, ranks), channel.host, join.rank)
     else:
         assert join.memory is not None
         link = SharedMemory(join.memory)

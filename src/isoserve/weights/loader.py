@@ -191,6 +191,7 @@ class Loader:
                 activation=gate or "silu",
                 split=split,
                 exact=self.dtype == "float32",
+                dtype=self.dtype,
             )
         except ValueError as error:
             raise SetupError(f"Can't load {name!r}, as {error}; download the model again.") from error

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from isoserve.backends.base import Activation, Dtype, Format, Linear
+from isoserve.backends.base import Activation, Dtype, Format, Linear, Twin
 from isoserve.backends.shards import ALONE, ByHeads, Shard, Split
-from isoserve.backends.stored import NF4_SPAN
+from isoserve.backends.stored import NF4_SPAN, Blank
 from isoserve.weights.formats.base import Layout, Scheme
 from isoserve.weights.loader import Loader, T, table_format
 
@@ -23,11 +23,20 @@ class _Counted:
 
 
 class Tally(Loader):
-    """Counts the whole model's parameters, and the bytes that one rank holds."""
+    """Counts the whole model's parameters, and the bytes that one rank holds.
+
+    With a twin, the matrices are the twin's, and the model can be recorded there.
+    """
 
     def __init__(
-        self, format: Format, dtype: Dtype, scheme: Scheme | None = None, shard: Shard = ALONE
+        self,
+        format: Format,
+        dtype: Dtype,
+        scheme: Scheme | None = None,
+        shard: Shard = ALONE,
+        twin: Twin | None = None,
     ) -> None:
+        self._twin = twin
         self.format, self.dtype, self.scheme, self.shard = format, dtype, scheme, shard
         self.bytes = self.parameters = 0
 
@@ -39,13 +48,22 @@ class Tally(Loader):
         layout: Layout | None = None,
         split: Split = "columns",
         gated: bool = False,
+        activation: Activation = "silu",
     ) -> Linear:
-        if layout := layout or _LAYOUTS.get(format):
-            bits = (8 if layout.code in ("float8", "int8") else 4) + 32 / (layout.span or inputs)
+        counted: Linear
+        if self._twin:
+            code, span = (layout.code, layout.span or inputs) if layout else (None, 0)
+            parts = [Blank((size, inputs), code, span) for size in sizes]
+            counted = self._twin.linear(
+                parts, format, bias=None, gated=gated, activation=activation, split=split, dtype=self.dtype
+            )
         else:
-            bits = _BITS[format]
-        rows = sum(own.stop - own.start for own in self.shard.rows(sizes, split, gated).slices)
-        counted = _Counted(int(rows * inputs * bits / 8))
+            if layout := layout or _LAYOUTS.get(format):
+                bits = (8 if layout.code in ("float8", "int8") else 4) + 32 / (layout.span or inputs)
+            else:
+                bits = _BITS[format]
+            rows = sum(own.stop - own.start for own in self.shard.rows(sizes, split, gated).slices)
+            counted = _Counted(int(rows * inputs * bits / 8))
         self.parameters += sum(sizes) * inputs
         self.bytes += counted.bytes
         return counted
@@ -70,13 +88,15 @@ class Tally(Loader):
         sizes = list(outputs.values())
         if bias:
             self._count(sizes, 1, "float32", None, split, gated)
-        return self._count(sizes, inputs, self.format, self._layout(next(iter(outputs))), split, gated)
+        return self._count(
+            sizes, inputs, self.format, self._layout(next(iter(outputs))), split, gated, activation
+        )
 
     def each(self, count: int, load: Callable[[int], T]) -> list[T]:
         before, one = (self.parameters, self.bytes), load(0)
         self.parameters += (count - 1) * (self.parameters - before[0])
         self.bytes += (count - 1) * (self.bytes - before[1])
-        return [one]
+        return [one] * count
 
     def router(self, name: str, experts: int, inputs: int) -> Linear:
         return self._count([experts], inputs, "float32", split="whole")
@@ -85,7 +105,16 @@ class Tally(Loader):
         self, name: str, heads: int, key_size: int, value_size: int, latent: int
     ) -> tuple[list[Linear | None], list[Linear | None]]:
         self._count([heads * (key_size + value_size)], latent, self.dtype, split=ByHeads(heads, 1))
-        return [], []
+        if not (twin := self._twin):
+            return [], []
+        own = self.shard.own_heads(ByHeads(heads, 1))
+        into, out_of = (
+            twin.linear([Blank(shape)], self.dtype, bias=None, gated=False, split="whole", dtype=self.dtype)
+            for shape in ((latent, key_size), (value_size, latent))
+        )
+        return [into if head in own else None for head in range(heads)], [
+            out_of if head in own else None for head in range(heads)
+        ]
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0

@@ -24,10 +24,12 @@ from isoserve.backends.base import (
     Rows,
 )
 from isoserve.backends.cpu import kernels
-from isoserve.backends.cpu.packing import Packed, Packer
-from isoserve.backends.cpu.recorder import Recorder
+from isoserve.backends.cpu.packing import Packer
+from isoserve.backends.cpu.tape import NativeTape
+from isoserve.backends.recorder import Recorder
 from isoserve.backends.shards import ALONE, Shard, Split
 from isoserve.backends.stored import Stored
+from isoserve.backends.tape import Share
 from isoserve.config import LogprobsMode, pages_for
 from isoserve.request import Sampling
 
@@ -108,6 +110,7 @@ class CpuBackend:
         activation: Activation = "silu",
         split: Split = "columns",
         exact: bool = False,
+        dtype: Dtype = "bfloat16",
     ) -> Linear:
         return self._packer.share(
             parts, format, bias, activation if gated else "none", self.shard, split, exact
@@ -118,11 +121,17 @@ class CpuBackend:
         packer = replace(self._packer, compresses=False, arena=self._native.Arena())
         adapter = _Adapter(self._native.Adapter(), [])
         for target, a, b in factors:
-            if (packed := cast(Packed, target)).matrix:
+            if (packed := cast(Share, target)).matrix:
                 pair = [packer.pack([factor], dtype) for factor in (a, Array(b.dtype, packed.own(b.values)))]
                 adapter.matrices.extend(pair)
                 adapter.native.add(packed.matrix, *pair)
         return adapter
+
+    def gpu_memory(self) -> int:
+        return 0
+
+    def twin(self) -> None:
+        return None
 
     def traffic(self) -> tuple[int, int]:
         return (self._exchange.collectives, self._exchange.bytes) if self._exchange else (0, 0)
@@ -153,6 +162,7 @@ class CpuBackend:
     ) -> _Program:
         cache = self._native.Cache(self._cache_shape(shape), pages, self.shard.part, self.shard.parts)
         program = self._native.Program(self._device, max_rows)
-        recorder = Recorder(self._native, program, cache, shape, self.shard, self._exchange)
+        tape = NativeTape(self._native, program, cache, self._exchange, self.shard.rank == 0)
+        recorder = Recorder(tape, shape, self.shard)
         forward(recorder)
         return _Program(program, cache, [self._exchange, *recorder.matrices])

@@ -1,7 +1,6 @@
 """Chooses the native format for stored weights, and packs them."""
 
 import functools
-import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Format
-from isoserve.backends.shards import Rows, Shard, Split
-from isoserve.backends.stored import NF4, NF4_SPAN, Array, Quantized, Stored
+from isoserve.backends.shards import Shard, Split
+from isoserve.backends.stored import NF4, NF4_SPAN, Array, Quantized, Stored, coding
+from isoserve.backends.tape import Share
 
 logger = logging.getLogger("isoserve")
 # Scales cover whole groups of this many inputs.
@@ -44,45 +44,10 @@ def _steps(table: bytes) -> int:
     return min(range(96, 128), key=lambda steps: np.abs(np.rint(levels * steps) / steps - levels).max())
 
 
-def _kind(part: Stored) -> object:
-    if isinstance(part, Array):
-        return None
-    return part.code, _span(part), *(None if x is None else x.tobytes() for x in (part.table, part.order))
-
-
 def _source(part: Stored, dtypes: Any) -> tuple[Any, ...]:
     if isinstance(part, Array):
         return np.ascontiguousarray(part.values).view(np.uint8), dtypes[part.dtype], part.mapped, None, None
     return part.codes, dtypes.float32, False, part.scales, part.zeros
-
-
-@dataclass(frozen=True, eq=False)
-class Packed:
-    """A rank's share of a stack of matrices. It has no native matrix if that share is empty."""
-
-    matrix: Any
-    inputs: int
-    sizes: list[int]
-    rows: Rows
-    gated: bool
-
-    @property
-    def bytes(self) -> int:
-        return int(self.matrix.bytes) if self.matrix else 0
-
-    @property
-    def outputs(self) -> int:
-        """The width of the tensor that it writes into."""
-        if self.rows.bounds:
-            return self.rows.bounds[-1]
-        return sum(own.stop - own.start for own in self.rows.slices) // (2 if self.gated else 1)
-
-    def own(self, stacked: NDArray[Any]) -> NDArray[Any]:
-        """This rank's entries of an array that has one for each row."""
-        starts = itertools.accumulate(self.sizes, initial=0)
-        return np.concatenate(
-            [stacked[start:][own] for start, own in zip(starts, self.rows.slices, strict=False)]
-        )
 
 
 @dataclass(frozen=True)
@@ -101,16 +66,16 @@ class Packer:
         shard: Shard,
         split: Split,
         exact: bool,
-    ) -> Packed:
+    ) -> Share:
         first, sizes = parts[0], [part.shape[0] for part in parts]
-        empty = Packed(None, first.shape[1], sizes, shard.rows(sizes, split, gate != "none"), gate != "none")
+        empty = Share(None, first.shape[1], sizes, shard.rows(sizes, split, gate != "none"), gate != "none")
         own = [
             part.rows(rows)
             for part, rows in zip(parts, empty.rows.slices, strict=True)
             if rows.stop > rows.start
         ]
         # Decided on the whole stack, so that every rank count computes in one format.
-        if len({_kind(part) for part in parts}) > 1 or (isinstance(first, Quantized) and not _span(first)):
+        if len({coding(part) for part in parts}) > 1 or (isinstance(first, Quantized) and not _span(first)):
             _warn_of_widening()
             own = [Array("float32", part.float32()) for part in own]
         if not own:
@@ -153,5 +118,5 @@ class Packer:
             name = "int_table"
         native = self.native
         sources = [_source(part, native.Dtype) for part in parts]
-        coding = native.Format[name], span, table, steps, order
-        return native.Matrix(self.device, self.arena, sources, inputs, *coding, native.Gate[gate], bias)
+        layout = native.Format[name], span, table, steps, order
+        return native.Matrix(self.device, self.arena, sources, inputs, *layout, native.Gate[gate], bias)

@@ -1,4 +1,4 @@
-"""The `Operations` protocol, recorded into a native program.
+"""The `Operations` protocol, recorded onto a device's tape.
 
 A rank computes only its own columns of a tensor. The others are gathered when an operation first needs them.
 """
@@ -13,41 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import CacheShape, Linear, Norm, Routing, Tensor
-from isoserve.backends.cpu.packing import Packed
 from isoserve.backends.shards import ByHeads, Shard
-
-Route = tuple[int, int, int]
-"""A peer, a first column and a width."""
+from isoserve.backends.tape import Attention, Buffer, Heads, Route, Share, Tape, Transfer
 
 
 @dataclass(eq=False)
 class _Tensor:
-    buffer: Any
+    buffer: Buffer
     width: int
     wanted: bool
     # Where each rank's columns begin, or None if this rank has them all.
     bounds: list[int] | None
-
-
-# The kernels read these two by name.
-@dataclass(frozen=True)
-class _Attention:
-    layer: int
-    scale: float
-    window: int
-    query_norm: Norm | None
-    key_norm: Norm | None
-    interleaved: bool
-    key_scale: float
-    value_scale: float
-
-
-@dataclass(frozen=True)
-class _Transfer:
-    sends: list[Route]
-    receives: list[Route]
-    widest: int
-    overlays: bool
 
 
 def _own(x: Tensor) -> _Tensor:
@@ -58,99 +34,97 @@ def _run(bounds: Sequence[int], rank: int) -> tuple[int, int]:
     return bounds[rank], bounds[rank + 1] - bounds[rank]
 
 
-class Recorder:
-    def __init__(
-        self, native: Any, program: Any, cache: Any, shape: CacheShape, shard: Shard, exchange: Any
-    ) -> None:
-        self._native, self._program, self._cache, self._shape = native, program, cache, shape
-        self._shard, self._exchange, self._ranks = shard, exchange, range(shard.ranks)
-        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
-        # The program only points to these.
-        self.matrices: list[Packed] = []
+def _transfer(sends: Iterable[Route], receives: Iterable[Route], widest: int) -> Transfer:
+    sent, received = ([route for route in routes if route[2]] for routes in (sends, receives))
+    return Transfer(sent, received, widest)
 
-    def _new(self, width: int, wanted: bool, bounds: list[int] | None = None) -> _Tensor:
-        spare = self._spare[width]
-        buffer = spare.pop() if spare else self._program.tensor(width)
-        tensor = _Tensor(buffer, width, wanted, bounds if self._exchange else None)
+
+class Recorder:
+    def __init__(self, tape: Tape, shape: CacheShape, shard: Shard) -> None:
+        self._tape, self._shape, self._shard, self._ranks = tape, shape, shard, range(shard.ranks)
+        self._spare: defaultdict[tuple[int, bool], list[Buffer]] = defaultdict(list)
+        # A tape may only point to these.
+        self.matrices: list[Share] = []
+
+    def _new(
+        self, width: int, wanted: bool, bounds: list[int] | None = None, narrow: bool = False
+    ) -> _Tensor:
+        spare = self._spare[width, narrow]
+        buffer = spare.pop() if spare else self._tape.tensor(width, narrow)
+        tensor = _Tensor(buffer, width, wanted, bounds if self._shard.ranks > 1 else None)
         # Once the model drops a tensor no later operation can name it, so its buffer is free.
         weakref.finalize(tensor, spare.append, tensor.buffer)
         return tensor
 
-    def _keep(self, weights: Linear) -> Packed:
-        self.matrices.append(cast(Packed, weights))
+    def _keep(self, weights: Linear) -> Share:
+        self.matrices.append(cast(Share, weights))
         return self.matrices[-1]
 
-    def _transfer(
-        self, sends: Iterable[Route], receives: Iterable[Route], widest: int, overlays: bool = False
-    ) -> Any:
-        sent, received = ([route for route in routes if route[2]] for routes in (sends, receives))
-        return self._native.Gather(self._exchange, _Transfer(sent, received, widest, overlays))
-
-    def _gather(self, bounds: list[int] | None, senders: Sequence[int], receivers: Sequence[int]) -> Any:
-        if bounds is None:
-            return self._native.Gather()
+    def _gather(
+        self, bounds: list[int] | None, senders: Sequence[int], receivers: Sequence[int]
+    ) -> Transfer | None:
+        if bounds is None or self._shard.ranks == 1:
+            return None
         me = self._shard.rank
-        return self._transfer(
+        return _transfer(
             [(peer, *_run(bounds, me)) for peer in receivers if peer != me and me in senders],
             [(peer, *_run(bounds, peer)) for peer in senders if peer != me and me in receivers],
             max(_run(bounds, rank)[1] for rank in self._ranks),
         )
 
-    def _whole(self, tensor: Tensor) -> Any:
+    def _share(self, x: _Tensor, ranks: Sequence[int]) -> None:
+        if gather := self._gather(x.bounds, ranks, ranks):
+            self._tape.transfer(gather, x.buffer, x.buffer, x.wanted)
+
+    def _whole(self, tensor: Tensor) -> Buffer:
         x = _own(tensor)
-        if x.bounds:
-            self._program.transfer(
-                self._gather(x.bounds, self._ranks, self._ranks), x.buffer, x.buffer, x.wanted
-            )
-            x.bounds = None
+        self._share(x, self._ranks)
+        x.bounds = None
         return x.buffer
 
-    def _mine(self, buffer: Any, bounds: list[int] | None) -> Any:
+    def _mine(self, buffer: Buffer, bounds: list[int] | None) -> Buffer:
         return buffer.columns(*_run(bounds, self._shard.rank)) if bounds else buffer
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         packed = self._keep(table)
         out = self._new(packed.inputs, False)
-        self._program.embed(packed.matrix, packed.rows.slices[0].start, packed.outputs, scale, out.buffer)
-        if self._exchange:
-            routes = [(peer, 0, out.width) for peer in self._ranks if peer != self._shard.rank]
-            self._program.transfer(
-                self._transfer(routes, routes, out.width, True), out.buffer, out.buffer, False
-            )
+        self._tape.embed(packed, scale, out.buffer)
+        if routes := [(peer, 0, out.width) for peer in self._ranks if peer != self._shard.rank]:
+            self._tape.transfer(Transfer(routes, routes, out.width, True), out.buffer, out.buffer, False)
         return out
 
     def angles(self, frequencies: NDArray[np.float32], scale: float = 1.0) -> Tensor:
         out = self._new(2 * len(frequencies), False)
-        self._program.angles(frequencies.tolist(), scale, out.buffer)
+        self._tape.angles(frequencies, scale, out.buffer)
         return out
 
     def linear(
         self, x: Tensor, weights: Linear, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         packed, source = self._keep(weights), self._whole(x)
-        out = self._new(packed.outputs, _own(x).wanted, packed.rows.bounds)
+        out = self._new(packed.outputs, _own(x).wanted, packed.rows.bounds, packed.gated)
         assert residual is None or _own(residual).wanted == out.wanted
-        added = self._mine(self._whole(residual), out.bounds) if residual else self._native.Tensor()
+        added = self._mine(self._whole(residual), out.bounds) if residual else None
         if packed.matrix:
-            self._program.linear(
+            self._tape.linear(
                 packed.matrix, source, self._mine(out.buffer, out.bounds), added, norm, out.wanted
             )
         return out
 
     def per_head(self, x: Tensor, weights: Sequence[Linear | None], size: int) -> Tensor:
         heads = ByHeads(len(weights), 1)
-        out = self._new(len(weights) * size, _own(x).wanted, self._shard.head_bounds(heads, size))
+        out = self._new(len(weights) * size, _own(x).wanted, self._shard.head_bounds(heads, size), True)
         bounds = self._shard.head_bounds(heads, x.width // len(weights))
         assert _own(x).bounds in (None, bounds)
         if matrices := [self._keep(head).matrix for head in weights if head]:
-            self._program.per_head(
+            self._tape.per_head(
                 matrices, self._mine(_own(x).buffer, bounds), self._mine(out.buffer, out.bounds), out.wanted
             )
         return out
 
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         out = self._new(x.width, _own(x).wanted)
-        self._program.add_normed(self._whole(x), out.buffer, self._whole(residual), norm, out.wanted)
+        self._tape.add_normed(self._whole(x), out.buffer, self._whole(residual), norm, out.wanted)
         return out
 
     def experts(
@@ -167,16 +141,15 @@ class Recorder:
         out, inner = self._new(residual.width, _own(x).wanted, downs[0].rows.bounds), gate_ups[0].rows
         # The residual's own columns are all that is read, so a shared expert's needn't be gathered.
         added = _own(residual).buffer if _own(residual).bounds == out.bounds else self._whole(residual)
-        self._program.experts(
-            *([packed.matrix for packed in side if packed.matrix] for side in (gate_ups, downs)),
+        self._tape.experts(
+            gate_ups,
+            downs,
             routing,
             self._whole(x),
             self._whole(logits),
             self._mine(out.buffer, out.bounds),
             self._mine(added, out.bounds),
             norm,
-            downs[0].inputs,
-            inner.slices[0].start,
             self._gather(inner.bounds, self._ranks, self._ranks),
             out.wanted,
         )
@@ -206,8 +179,8 @@ class Recorder:
             for start, own in zip(starts, (queries, keys, keys), strict=True)
         ]
         query_norm, key_norm = norms or (None, None)
-        spec = _Attention(layer, scale, window, query_norm, key_norm, False, *cache_scales)
-        return self._attend(spec, heads, [*parts, self._native.Tensor(), _own(angles).buffer], wanted_only)
+        spec = Attention(layer, scale, window, query_norm, key_norm, False, *cache_scales)
+        return self._attend(spec, heads, [*parts, None, _own(angles).buffer], wanted_only)
 
     def latent_attention(
         self,
@@ -227,13 +200,13 @@ class Recorder:
         own, group, views = self._shard.group_heads(ByHeads(heads, 1)), self._shard.group, []
         for x in map(_own, (queries, absorbed)):
             if len(group) > 1:
-                self._program.transfer(self._gather(x.bounds, group, group), x.buffer, x.buffer, False)
+                self._share(x, group)
             views.append(x.buffer.columns(own.start * x.width // heads, len(own) * x.width // heads))
-        parts = [views[0], self._whole(keys), self._native.Tensor(), views[1], _own(angles).buffer]
-        spec = _Attention(layer, scale, 0, None, norm, interleaved, cache_scale, cache_scale)
+        parts = [views[0], self._whole(keys), None, views[1], _own(angles).buffer]
+        spec = Attention(layer, scale, 0, None, norm, interleaved, cache_scale, cache_scale)
         return self._attend(spec, heads, parts, wanted_only)
 
-    def _attend(self, spec: _Attention, count: int, inputs: list[Any], wanted: bool) -> Tensor:
+    def _attend(self, spec: Attention, count: int, inputs: list[Any], wanted: bool) -> Tensor:
         """Attends for the group's heads over this rank's stripes. Each head's owner then joins its pieces."""
         shard, heads, size = (
             self._shard,
@@ -241,41 +214,39 @@ class Recorder:
             self._shape.latent or self._shape.head_size,
         )
         out, shared = (
-            self._new(count * size, wanted, shard.head_bounds(heads, size)),
+            self._new(count * size, wanted, shard.head_bounds(heads, size), True),
             shard.group_heads(heads),
         )
         own = self._mine(out.buffer, out.bounds)
         if shard.parts == 1:
             if shared:
-                self._program.attention(self._cache, spec, len(shared), *inputs, own, wanted)
+                self._tape.attention(spec, Heads(len(shared), *inputs), own, wanted)
             return out
-        piece = self._cache.piece_width
+        piece = self._tape.piece_width
         bounds = shard.head_bounds(heads, piece)
         width = _run(bounds, shard.rank)[1]
         given, taken = self._new(count * piece, wanted), self._new(shard.parts * width, wanted)
         if shared:
             pieces = given.buffer.columns(shared.start * piece, len(shared) * piece)
-            self._program.attention(self._cache, spec, len(shared), *inputs, pieces, wanted)
-        transfer = self._transfer(
+            self._tape.attention(spec, Heads(len(shared), *inputs), pieces, wanted)
+        transfer = _transfer(
             [(peer, *_run(bounds, peer)) for peer in shard.group],
             [(peer, part * width, width) for part, peer in enumerate(shard.group)],
             given.width,
         )
-        self._program.transfer(transfer, given.buffer, taken.buffer, wanted)
-        self._program.join_pieces(self._cache, spec.window, spec.value_scale, taken.buffer, own, wanted)
+        self._tape.transfer(transfer, given.buffer, taken.buffer, wanted)
+        self._tape.join_pieces(spec, taken.buffer, own, wanted)
         return out
 
     def wanted(self, x: Tensor) -> Tensor:
         if _own(x).wanted:
             return x
         out = self._new(x.width, True)
-        self._program.select_wanted(self._whole(x), out.buffer)
+        self._tape.select_wanted(self._whole(x), out.buffer)
         return out
 
     def sample(self, x: Tensor, head: Linear, *, norm: Norm) -> None:
         assert _own(x).wanted
         packed, source = self._keep(head), self._whole(x)
         gather = self._gather(packed.rows.bounds, self._ranks, [0])
-        self._program.sample(
-            packed.matrix, packed.rows.slices[0].start, source, norm, gather, self._shard.rank == 0
-        )
+        self._tape.sample(packed, source, norm, gather)

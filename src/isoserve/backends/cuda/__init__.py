@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through Triton. docs/gpu.md defines the arithmetic."""

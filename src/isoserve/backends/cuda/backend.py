@@ -1,0 +1,174 @@
+"""The `Backend` protocol on Triton's kernels."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from isoserve.backends.base import (
+    Activation,
+    Adapter,
+    Array,
+    Batch,
+    CacheShape,
+    Collectives,
+    Dtype,
+    Format,
+    Linear,
+    Operations,
+)
+from isoserve.backends.cuda.attention import Cache, page_shape
+from isoserve.backends.cuda.batch import Factors, Slots
+from isoserve.backends.cuda.check import settle
+from isoserve.backends.cuda.device import DTYPES, Device, allocating, blocks
+from isoserve.backends.cuda.kernels.product import FACTORS
+from isoserve.backends.cuda.matrix import upload, warn_of_widening
+from isoserve.backends.cuda.program import CudaProgram, Traffic
+from isoserve.backends.cuda.step import SLICE_ROWS
+from isoserve.backends.cuda.tape import CudaTape
+from isoserve.backends.cuda.workspace import Workspace
+from isoserve.backends.recorder import Recorder
+from isoserve.backends.shards import ALONE, Shard, Split
+from isoserve.backends.stored import Blank, Stored, coding
+from isoserve.backends.tape import Share
+
+# Queries, keys and values run as one matrix, and their factors are stacked.
+_MOST_STACKED = 3
+
+
+class _Unlinked:
+    def exchange(self, *parcels: Any) -> None:
+        raise RuntimeError("this rank has no link to the others")
+
+    add_up = exchange
+
+    def abort(self) -> None:
+        pass
+
+
+class CudaBackend:
+    threads = 1
+    step_rows = 8192
+
+    def __init__(
+        self,
+        device: Device,
+        arithmetic: str,
+        name: str,
+        shard: Shard = ALONE,
+        link: Collectives | None = None,
+        lora_rank: int = 0,
+    ) -> None:
+        self.device, self.arithmetic, self.instruction_set, self.shard = device, arithmetic, name, shard
+        self._link: Collectives = link or _Unlinked()
+        self._lora_rank, self._traffic, self._matrices = lora_rank, Traffic(), 0
+        self._programs: weakref.WeakSet[CudaProgram] = weakref.WeakSet()
+
+    def twin(self) -> "CudaBackend":
+        meta = replace(self.device, place=torch.device("meta"))
+        return CudaBackend(meta, self.arithmetic, self.instruction_set, self.shard, None, self._lora_rank)
+
+    def gpu_memory(self) -> int:
+        return (
+            int(torch.cuda.get_device_properties(self.device.place).total_memory) if self.device.real else 0
+        )
+
+    @allocating()
+    def linear(
+        self,
+        parts: Sequence[Stored | Blank],
+        format: Format,
+        *,
+        bias: NDArray[np.float32] | None,
+        gated: bool,
+        activation: Activation = "silu",
+        split: Split = "columns",
+        exact: bool = False,
+        dtype: Dtype = "bfloat16",
+    ) -> Linear:
+        self.device.enter()
+        sizes = [part.shape[0] for part in parts]
+        share = Share(None, parts[0].shape[1], sizes, self.shard.rows(sizes, split, gated), gated, dtype)
+        # Decided on the whole stack, so that every rank count computes in one format.
+        if widens := len({coding(part) for part in parts}) > 1:
+            warn_of_widening()
+        if own := [
+            p.rows(rows) for p, rows in zip(parts, share.rows.slices, strict=True) if rows.stop > rows.start
+        ]:
+            matrix = upload(self.device, own, format, dtype, widens)
+            matrix.bias = None if bias is None else self.device.upload(share.own(bias))
+            matrix.gate, matrix.number = activation if gated else "", self._matrices
+            self._matrices += 1
+            share = replace(share, matrix=matrix)
+        return share
+
+    @allocating()
+    def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
+        self.device.enter()
+        records, held = np.zeros((self._matrices, FACTORS.value), np.int64), []
+        for target, a, b in factors:
+            if (share := cast(Share, target)).matrix:
+                padding = 0, -a.shape[0] % 16
+                pair = (
+                    np.pad(a.float32(), (padding, (0, 0))),
+                    np.pad(share.own(b.float32()), ((0, 0), padding)),
+                )
+                assert len(pair[0]) <= self._stacked_rank
+                held += [self.device.upload(factor).to(DTYPES[dtype]) for factor in pair]
+                records[share.matrix.number] = held[-2].data_ptr(), held[-1].data_ptr(), len(pair[0])
+        return Factors(self.device.upload(records), held)
+
+    @property
+    def _stacked_rank(self) -> int:
+        return blocks(_MOST_STACKED * self._lora_rank, 16) * 16
+
+    def rows_per_read(self, format: Format) -> float:
+        # From the ratio of arithmetic to bandwidth on data sheets, halved. It steers only speculation.
+        return {"float32": 10.0, "int8": 30.0, "fp8": 30.0, "int4": 16.0, "nf4": 16.0}.get(format, 64.0)
+
+    def page_bytes(self, shape: CacheShape) -> int:
+        return shape.layers * math.prod(page_shape(shape, self.shard)) * DTYPES[shape.dtype].itemsize
+
+    def traffic(self) -> tuple[int, int]:
+        return self._traffic.collectives, self._traffic.sent_bytes
+
+    def abort(self) -> None:
+        self._traffic.lost = True
+        for program in list(self._programs):
+            program.drop_graphs()
+        self._link.abort()
+
+    def batch(self, slots: int, max_length: int) -> Batch:
+        return Slots(slots, max_length)
+
+    @allocating()
+    def record(
+        self, forward: Callable[[Operations], None], shape: CacheShape, *, pages: int, max_rows: int
+    ) -> CudaProgram:
+        self.device.enter()
+        if self.device.real:
+            # Loading leaves freed blocks behind, which the cache couldn't use.
+            torch.cuda.empty_cache()
+        space = Workspace(self.device, max_rows)
+        cache = Cache(space, shape, self.shard, pages)
+        tape = CudaTape(space, cache, self.shard, self._link, self._stacked_rank)
+        forward(recorder := Recorder(tape, shape, self.shard))
+        self._programs.add(program := CudaProgram(space, cache, tape, recorder.matrices, self._traffic))
+        if self.device.real:
+            settle(program)
+            for work in program.every_launch():
+                work()
+            self.device.wait()
+        return program
+
+    def step_bytes(self, forward: Callable[[Operations], None], shape: CacheShape) -> tuple[int, int]:
+        small, large = (
+            sum(x.nbytes for x in self.record(forward, shape, pages=0, max_rows=rows).space.tensors)
+            for rows in (SLICE_ROWS, 2 * SLICE_ROWS)
+        )
+        return 2 * small - large, blocks(large - small, SLICE_ROWS)

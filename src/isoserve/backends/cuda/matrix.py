@@ -1,0 +1,122 @@
+"""Weights on the device, a row for each output. They get there a few rows at a time."""
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from isoserve.backends.base import Dtype, Format
+from isoserve.backends.cuda.device import DTYPES, Device, blocks
+from isoserve.backends.cuda.quantize import INT4_ZERO, LAYOUTS, quantize
+from isoserve.backends.stored import NF4, Array, Blank, Quantized, Stored
+
+logger = logging.getLogger("isoserve")
+_WEIGHTS_AT_ONCE = 2**23
+
+
+@dataclass(eq=False)
+class Matrix:
+    """Plain weights, or the arrays of a `Quantized`. A gated one has its gate's rows, then as many more."""
+
+    code: str
+    # What its inputs and weights are rounded to before they multiply.
+    dtype: torch.dtype
+    inputs: int
+    span: int
+    codes: torch.Tensor
+    scales: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
+    table: torch.Tensor | None = None
+    order: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    gate: str = ""
+    # Its place in an adapter's records.
+    number: int = 0
+
+    @property
+    def arrays(self) -> tuple[torch.Tensor | None, ...]:
+        return self.codes, self.scales, self.zeros, self.table, self.order
+
+    @property
+    def bytes(self) -> int:
+        return sum(array.nbytes for array in (*self.arrays, self.bias) if array is not None)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.codes) // (2 if self.gate else 1)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Matrices of one kind run the same launch, on different addresses."""
+        optional = self.order is None, self.bias is None
+        return self.code, self.dtype, self.inputs, self.outputs, self.span, self.gate, *optional
+
+
+@functools.cache
+def warn_of_widening() -> None:
+    logger.warning("Some quantized weights are held unquantized: modules that run as one differ in format.")
+
+
+def _runs(parts: Sequence[Stored]) -> Iterator[tuple[slice, Stored]]:
+    """A few rows at a time, with their place in the stack."""
+    done = 0
+    for part in parts:
+        step = max(1, _WEIGHTS_AT_ONCE // part.shape[1])
+        for run in (part.rows(slice(first, first + step)) for first in range(0, part.shape[0], step)):
+            yield slice(done, done + run.shape[0]), run
+            done += run.shape[0]
+
+
+def _allocate(device: Device, code: str, dtype: torch.dtype, rows: int, inputs: int, span: int) -> Matrix:
+    if code == "plain":
+        return Matrix(code, dtype, inputs, inputs, device.zeros(rows, inputs, dtype=dtype))
+    span = min(span or inputs, inputs)
+    codes = device.zeros(rows, blocks(inputs, 2 if code in ("int4", "table") else 1), dtype=torch.uint8)
+    matrix = Matrix(code, dtype, inputs, span, codes)
+    matrix.scales = device.zeros(rows, blocks(inputs, span), dtype=torch.float32)
+    if code == "int4":
+        matrix.zeros = device.zeros(*matrix.scales.shape, dtype=torch.uint8).fill_(INT4_ZERO)
+    if code == "table":
+        matrix.table = device.upload(NF4)
+    return matrix
+
+
+def _copy_codes(device: Device, matrix: Matrix, rows: slice, run: Quantized) -> None:
+    for target, source in zip(matrix.arrays, (run.codes, run.scales, run.zeros), strict=False):
+        if target is not None and source is not None:
+            target[rows] = device.upload(source)
+    if run.code == "float8" and (matrix.codes[rows] & 127 == 127).any():
+        raise ValueError("an FP8 weight is not a number")
+
+
+def upload(
+    device: Device, parts: Sequence[Stored | Blank], format: Format, dtype: Dtype, widens: bool
+) -> Matrix:
+    """Stacks the parts. Quantized ones keep their codes, unless it `widens` them."""
+    first, rows = parts[0], sum(part.shape[0] for part in parts)
+    code, span = LAYOUTS.get(format, ("plain", 0))
+    if not isinstance(first, Array) and first.code and not widens:
+        code, span = first.code, first.span
+    matrix = _allocate(
+        device, code, DTYPES[dtype if format in LAYOUTS else format], rows, first.shape[1], span
+    )
+    if isinstance(first, Blank):
+        return matrix
+    if isinstance(first, Quantized) and not widens:
+        matrix.table, matrix.order = (
+            x if x is None else device.upload(x) for x in (first.table, first.order)
+        )
+    for place, run in _runs(cast(Sequence[Stored], parts)):
+        if isinstance(run, Quantized) and not widens:
+            _copy_codes(device, matrix, place, run)
+            continue
+        plain = run if isinstance(run, Array) else Array("float32", run.float32())
+        values = device.upload(plain.values).view(DTYPES[plain.dtype])
+        if matrix.scales is None:
+            matrix.codes[place] = values
+        else:
+            matrix.codes[place], matrix.scales[place] = quantize(values.float(), format)
+    return matrix

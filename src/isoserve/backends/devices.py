@@ -1,0 +1,66 @@
+"""Resolves `--device`. PyTorch takes seconds to import, so that waits until a GPU is in sight."""
+
+import glob
+import importlib.util
+import logging
+import os
+
+import msgspec
+
+from isoserve.config import Config
+from isoserve.errors import SetupError
+
+logger = logging.getLogger("isoserve")
+_OLDEST = 8, 0
+UNPROVEN = "The GPU back end has never run on a real GPU; check this one with `isoserve verify`."
+
+
+def interpreted() -> bool:
+    """As Triton reads it."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _gpu_in_sight() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    # The second is WSL's.
+    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
+
+
+def _obstacle(config: Config) -> str | None:
+    """What keeps this engine from a GPU, and how to clear it."""
+    if config.distributed_executor_backend == "ray":
+        return "--distributed-executor-backend ray can't place GPUs; use mp"
+    if missing := [name for name in ("torch", "triton") if not importlib.util.find_spec(name)]:
+        return f"a GPU needs {' and '.join(missing)}; run pip install 'isoserve[cuda]'"
+    if interpreted():
+        return None if config.device == "cuda" else "TRITON_INTERPRET is set; unset it"
+    import torch
+
+    if not torch.version.cuda:
+        return f"PyTorch {torch.__version__} is built without CUDA; install a build that has it"
+    if not torch.cuda.is_available():
+        return "PyTorch finds no NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    for index in range(min(config.seat[1], torch.cuda.device_count())):
+        if torch.cuda.get_device_capability(index) < _OLDEST:
+            return f"the {torch.cuda.get_device_name(index)} is older than sm_80; use an A100 or a later GPU"
+    return None
+
+
+def resolved(config: Config) -> Config:
+    """The config, with "cpu" or "cuda" for its device."""
+    if config.device == "cpu" or (config.device == "auto" and not _gpu_in_sight()):
+        return msgspec.structs.replace(config, device="cpu")
+    if obstacle := _obstacle(config):
+        if config.device == "cuda":
+            raise SetupError(f"Can't use --device cuda, as {obstacle}, or use --device cpu.")
+        logger.warning("Using the CPU though this machine has a GPU, as %s.", obstacle)
+        return msgspec.structs.replace(config, device="cpu")
+    if not interpreted():
+        import torch
+
+        if (count := torch.cuda.device_count()) < config.seat[1]:
+            raise SetupError(
+                f"The layout needs {config.seat[1]} GPUs, one for each rank of each replica, and {count} "
+                "can be seen; lower --tensor-parallel-size or --data-parallel-size, or use --device cpu."
+            )
+    return msgspec.structs.replace(config, device="cuda")
