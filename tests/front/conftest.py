@@ -1,5 +1,6 @@
 import pytest
 
+from front.everything import everything as everything
 from front.harness import KEY, Server
 from toys import WIDE, toy_config, write_toy
 

@@ -49,6 +49,7 @@ def chunks(response: httpx.Response) -> list[dict]:
 
 class Server:
     def __init__(self, model: str, *flags: str, env: dict[str, str] | None = None, wait: bool = True):
+        self.model = model
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
@@ -116,11 +117,13 @@ class Server:
         self.empty_cache()
         return self.choice(prompt, **fields)
 
+    def connect(self) -> socket.socket:
+        return socket.create_connection((self.http.base_url.host, self.http.base_url.port))
+
     def send_only(self, **body) -> socket.socket:
         """Sends a completion request, and leaves the reading or the hanging up to the caller."""
         data = json.dumps(body).encode()
-        address = self.http.base_url
-        connection = socket.create_connection((address.host, address.port))
+        connection = self.connect()
         connection.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n".encode()

@@ -203,6 +203,8 @@ def _file_arguments(path: Path, own: OwnFlags) -> list[str]:
                 f"{str(path)!r} is over {_MAX_FILE_SIZE >> 20} MiB with its aliases written out."
             )
         entries = yaml.safe_load(data)
+        # Fails on a number too long to write out.
+        str(entries)
         # The same with every value as typed: the key 0123 isn't 83, nor the name 3.10 the number 3.1.
         typed = yaml.load(data, yaml.BaseLoader)
     except SetupError:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from starlette.responses import Response
@@ -26,7 +26,7 @@ _BILLING = "x-anthropic-billing-header"
 
 
 class ContentBlock(msgspec.Struct):
-    type: str
+    type: Annotated[str, wire.listed("text", "thinking", "redacted_thinking", "tool_use", "tool_result")]
     text: str | None = None
     thinking: str = ""
     id: str = ""
@@ -44,7 +44,7 @@ class InputMessage(msgspec.Struct):
 
 class Tool(msgspec.Struct):
     name: str
-    type: str | None = None
+    type: Annotated[str | None, wire.listed("custom", None)] = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
@@ -68,7 +68,7 @@ class OutputFormat(msgspec.Struct):
 
 
 class OutputConfig(msgspec.Struct):
-    effort: str | None = None
+    effort: Annotated[str | None, wire.EFFORTS] = None
     format: OutputFormat | None = None
 
 

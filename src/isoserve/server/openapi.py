@@ -71,7 +71,7 @@ _OPERATIONS = {
     "POST /v1/responses": _Operation(
         "OpenAI's Responses API",
         (schemas.ModelResponse, _STREAM),
-        (_Body((*_CHAT, ResponsesBody), (*_BLOCKS, "messages")),),
+        (_Body((*_CHAT, ResponsesBody), (*_BLOCKS, "messages", "max_tokens", "max_completion_tokens")),),
     ),
     "GET /v1/responses/{id}": _Operation("A kept response", (schemas.ModelResponse,)),
     "DELETE /v1/responses/{id}": _Operation("Forget a kept response", (schemas.Deleted,)),
@@ -79,7 +79,12 @@ _OPERATIONS = {
     "POST /v1/messages": _Operation(
         "Anthropic's Messages API",
         (schemas.Message, _STREAM),
-        (_Body((*_CHAT, messages.CountBody, messages.Required), (*_BLOCKS, "top_logprobs", "mcp_servers")),),
+        (
+            _Body(
+                (*_CHAT, messages.CountBody, messages.Required),
+                (*_BLOCKS, "top_logprobs", "max_completion_tokens", "mcp_servers"),
+            ),
+        ),
     ),
     "POST /v1/messages/count_tokens": _Operation(
         "Count a message's prompt",
@@ -153,7 +158,7 @@ class _Writer:
 
     def operation(self, method: str, route: Route) -> Json:
         summary, replies, bodies, query = _OPERATIONS[f"{method} {route.path}"]
-        content = {kind: {"schema": {}} for kind in replies if isinstance(kind, str)}
+        content: Json = {kind: {"schema": {}} for kind in replies if isinstance(kind, str)}
         if shapes := [self._refs[kind] for kind in replies if not isinstance(kind, str)]:
             content = {"application/json": {"schema": _any_of(shapes)}} | content
         error = {"content": {"application/json": {"schema": self._refs[schemas.Error]}}}
@@ -180,7 +185,8 @@ class _Writer:
         return operation
 
     def _fields(self, kind: type) -> Json:
-        return self._known[self._refs[kind]["$ref"].rpartition("/")[2]]
+        fields: Json = self._known[self._refs[kind]["$ref"].rpartition("/")[2]]
+        return fields
 
     def _body(self, body: _Body) -> Json:
         fields: Json = {}

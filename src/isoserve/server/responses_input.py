@@ -1,12 +1,13 @@
 """Turns the body of a `/v1/responses` request into a chat's."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from isoserve.errors import RequestError
 from isoserve.sampling_params import brief
+from isoserve.server import wire
 from isoserve.server.blocks import refuse_chat_fields
 from isoserve.server.generation import Json
 from isoserve.text.chat import texts_of
@@ -21,7 +22,9 @@ class TextItem(msgspec.Struct):
 
 
 class Item(msgspec.Struct):
-    type: str = "message"
+    type: Annotated[str, wire.listed("message", "reasoning", "function_call", "function_call_output")] = (
+        "message"
+    )
     role: str | None = None
     content: Any = None
     summary: list[TextItem] | None = None
@@ -37,7 +40,7 @@ class TextOptions(msgspec.Struct):
 
 
 class ReasoningOptions(msgspec.Struct):
-    effort: str | None = None
+    effort: Annotated[str | None, wire.EFFORTS] = None
 
 
 class ResponsesBody(msgspec.Struct, kw_only=True):

@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from starlette.requests import Request
@@ -63,6 +63,15 @@ _MAX_WARNED = 256
 _warned: set[str] = set()
 
 
+def listed(*names: str | None) -> msgspec.Meta:
+    """Tells the OpenAPI description a field's values, where a later check has the better message."""
+    return msgspec.Meta(extra_json_schema={"enum": list(names)})
+
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS = listed(None, *get_args(Effort))
+
+
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -104,7 +113,7 @@ class Conversation(Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     documents: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
