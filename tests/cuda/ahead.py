@@ -7,10 +7,11 @@ overflows shared memory. Run it without TRITON_INTERPRET.
 """
 
 import argparse
+import contextlib
+import io
 import itertools
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +20,6 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 from isoserve.backends.cuda import check
 from isoserve.backends.cuda.backend import CudaBackend
@@ -89,49 +89,36 @@ def aim_at(arch):
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     triton.runtime.driver.set_active(driver)
+    triton.knobs.compilation.always_compile = triton.knobs.nvidia.dump_ptxas_log = True
 
 
-def resources(ptx, arch):
-    """Registers, and bytes spilled, as ptxas reports them."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        target = re.search(r"\.target (\w+)", ptx)[1]
-        command = [
-            get_ptxas(arch).path,
-            "-v",
-            "-lineinfo",
-            "--fmad=false",
-            f"--gpu-name={target}",
-            "kernel.ptx",
-        ]
-        said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", said)))
-    return int(re.search(r"Used (\d+) registers", said)[1]), spills, "serialized" in said
+def compiled(launch):
+    """The kernel, and what ptxas said of it, which is nothing if it had been compiled before."""
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.named), said.getvalue()
 
 
-def faults(launch, kernel, arch):
+def faults(launch, kernel, said, arch):
     ptx, name, named = kernel.asm["ptx"], kernel.name, launch.named
-    registers, spills, serialized = resources(ptx, arch)
+    registers = re.search(r"Used (\d+) registers", said)[1]
+    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", said)))
     unit = "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else "-"
     # A float32 product is a chain of FMAs, and must not become TF32.
-    narrow = name in ("product", "attend") and torch.float32 != (
-        launch.arguments[0].dtype
-        if name == "attend"
-        else getattr(torch, {"fp32": "float32"}.get(named["DTYPE"].name, "half"))
-    )
+    wide = named["DTYPE"].is_fp32() if name == "product" else launch.arguments[0].dtype == torch.float32
+    narrow = name in ("product", "attend") and not wide
     found = {
         "off the tensor cores": narrow and unit == "-",
         "TF32": "tf32" in ptx,
         "float atomics": re.search(r"\b(atom|red)\.\S*f(16|32|64)", ptx),
         "too much shared memory": kernel.metadata.shared > GPUS[arch][1],
         f"spills {spills} bytes": spills,
-        "wgmma serialized": serialized,
+        "wgmma serialized": "serialized" in said,
     }
     tile = " ".join(
         str(named[key]) for key in ("CODE", "GATE", "FACTOR", "N", "R", "K", "FUSED") if named.get(key)
     )
     copies = "async" if "cp.async" in ptx else "-"
-    line = f"{name:10}{tile:26}{unit:6}{copies:6}{registers:4} registers{kernel.metadata.shared:7} shared"
+    line = f"{name:10}{tile:26}{unit:6}{copies:6}{registers:>4} registers{kernel.metadata.shared:7} shared"
     return line, [fault for fault, present in found.items() if present]
 
 
@@ -141,7 +128,7 @@ def main():
     parser.add_argument("--arch", nargs="+", type=int, default=list(GPUS), choices=GPUS)
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--most", type=int, help="of each kernel")
-    options, seen, failed = parser.parse_args(), set(), 0
+    options, seen, failed = parser.parse_args(), 0, 0
     for arch, case in itertools.product(options.arch, options.cases):
         aim_at(arch)
         done = []
@@ -149,14 +136,14 @@ def main():
             name = launch.kernel.__name__
             if name not in (options.only or [name]) or done.count(name) == options.most:
                 continue
-            kernel = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.named)
-            if kernel.hash not in seen:
-                seen.add(kernel.hash)
+            kernel, said = compiled(launch)
+            if said:
+                seen += 1
                 done.append(name)
-                line, found = faults(launch, kernel, arch)
+                line, found = faults(launch, kernel, said, arch)
                 failed += bool(found)
                 print(f"sm_{arch} {case:19}{line}  {', '.join(found).upper()}".rstrip(), flush=True)
-    print(f"Triton {triton.__version__}: {len(seen)} kernels compiled, {failed} with faults.")
+    print(f"Triton {triton.__version__}: {seen} kernels compiled, {failed} with faults.")
     return bool(failed or not seen)
 
 

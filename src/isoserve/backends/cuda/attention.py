@@ -98,7 +98,7 @@ class Cache:
             "VALUE": value,
             "ROTATED": power_of_two(shape.head_size - shape.latent, 16),
             "num_warps": 8 if value > 256 else 4,
-            "num_stages": 3 if dtype != torch.float32 and self._space.device.shared_bytes > 2**17 else 2,
+            "num_stages": 2,
         }
 
     def _value_scale(self, spec: Attention) -> float:
@@ -115,10 +115,11 @@ class Cache:
         tile, layer = self._tile(turned.dtype), self.values[spec.layer]
         # Registers must hold the merged stripes' sums beside those of the running one.
         fuses = alone and tile["PAIRS"] == 64 and tile["VALUE"] <= 128
+        tile |= {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads}
         self.tiling = Tiling(heads // kv_heads, tile["PAIRS"], fuses)
         pieces = space.shared("pieces", space.rows, heads * self.piece_width) if alone else out
         scale = spec.scale * math.log2(math.e) * (spec.key_scale if self._shape.dtype == "fp8" else 1)
-        fixed = heads // kv_heads, kv_heads, spec.window or _NO_WINDOW, float(scale), self._value_scale(spec)
+        fixed = spec.window or _NO_WINDOW, float(scale), self._value_scale(spec)
         join = self.join(spec, pieces, out, wanted) if alone else None
 
         def plan(step: Step, side: Side) -> Iterator[Any]:

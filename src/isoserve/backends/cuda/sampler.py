@@ -69,8 +69,7 @@ class Sampler:
                     last,
                     field.value,
                     **chunked,
-                    STEP=_STEP,
-                    num_warps=8,
+                    num_warps=4,
                 )
 
         logits, tops = raw, self._tops

@@ -138,8 +138,10 @@ def _stripe(
     for start in range(lowest // reach * reach + stripe * PAGE, highest + 1, reach):
         seen = start + each // PAGE * (PAGE * STRIPES) + each % PAGE
         held = (seen >= lowest) & (seen <= highest)
-        page = tl.load(table + seen // PAGE, held, 0).to(tl.int64) // PARTS
-        entries = (cache + page * page_stride + each % PAGE * (SIZE if LATENT else 2 * SIZE))[:, None]
+        page = tl.load(table + seen // PAGE, held, 0).to(tl.uint32) // PARTS
+        entries = (cache + page.to(tl.int64) * page_stride + each % PAGE * (SIZE if LATENT else 2 * SIZE))[
+            :, None
+        ]
         mask = held[:, None] & (wide < value_size)
         keys = _decoded(tl.load(entries + wide, mask, 0.0), query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
@@ -151,7 +153,7 @@ def _stripe(
         else:
             values = _decoded(tl.load(entries + SIZE + wide, mask, 0.0), query.dtype)
         behind = positions[:, None] - seen[None, :]
-        scores = tl.where((behind >= 0) & (behind < window), scores * scale, float("-inf"))
+        scores = tl.where(behind.to(tl.uint32) < window.to(tl.uint32), scores * scale, float("-inf"))
         both = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - _base(both)[:, None]), tl.exp2(top - _base(both))
         top, weight = both, weight * fade + tl.sum(weights, 1)
@@ -159,13 +161,14 @@ def _stripe(
     return top, weight, sums
 
 
-@triton.jit(do_not_specialize=["window", "part", "group", "kv_heads"])
+@triton.jit(do_not_specialize=["window", "part"])
 def attend(
-    turned, cache, tiles, heap, out, out_stride, group, kv_heads, window, scale, value_scale, part,
+    turned, cache, tiles, heap, out, out_stride, window, scale, value_scale, part,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
     PARTS: tl.constexpr, SIZE: tl.constexpr, LATENT: tl.constexpr, FUSED: tl.constexpr, PIECE: tl.constexpr,
     PAIRS: tl.constexpr, KEYS: tl.constexpr, VALUE: tl.constexpr, ROTATED: tl.constexpr,
 ):  # fmt: skip
-    """A tile of rows, each with the `group` heads that share a key. `scale` includes log2(e).
+    """A tile of rows, each with the `GROUP` heads that share a key. `scale` includes log2(e).
 
     A fused program takes every stripe and gives the result. Any other gives one stripe's piece for `join`.
     """
@@ -175,18 +178,18 @@ def attend(
     if last < first:
         return
     pairs = first + tl.arange(0, PAIRS)
-    live, row, head = pairs <= last, pairs // group, kv_head * group + pairs % group
-    source = (turned + ((tl.load(tile) + row).to(tl.int64) * kv_heads * group + head) * SIZE)[:, None]
+    live, row, head = pairs <= last, pairs // GROUP, kv_head * GROUP + pairs % GROUP
+    source = (turned + ((tl.load(tile) + row).to(tl.int64) * KV_HEADS * GROUP + head) * SIZE)[:, None]
     wide, narrow = tl.arange(0, VALUE)[None, :], tl.arange(0, ROTATED)[None, :]
     mask = live[:, None] & (wide < value_size)
     query = tl.load(source + wide, mask, 0.0)
     rotated = query
     if LATENT:
         rotated = tl.load(source + LATENT + narrow, live[:, None] & (narrow < SIZE - LATENT), 0.0)
-    lowest, highest = tl.maximum(position + first // group - window + 1, 0), position + last // group
+    lowest, highest = tl.maximum(position + first // GROUP - window + 1, 0), position + last // GROUP
     head_stride: tl.constexpr = PAGE * (SIZE if LATENT else 2 * SIZE)
-    table, own, page_stride = heap + tl.load(tile + 5), cache + kv_head * head_stride, kv_heads * head_stride
-    target = out + (tl.load(tile + 1) + row).to(tl.int64) * out_stride
+    page_stride: tl.constexpr = KV_HEADS * head_stride
+    table, own = heap + tl.load(tile + 5), cache + kv_head * head_stride
     if FUSED:
         top = tl.full([PAIRS], float("-inf"), tl.float32)
         weight = tl.zeros([PAIRS], tl.float32)
@@ -197,6 +200,7 @@ def attend(
                 scale, PARTS, SIZE, LATENT, KEYS,
             )  # fmt: skip
             top, weight, sums = _merge(top, weight, sums, its_top, its_weight, its_sums)
+        target = out + (tl.load(tile + 1) + row).to(tl.int64) * out_stride
         tl.store(
             (target + head * value_size)[:, None] + wide, _conclude(weight, sums, value_scale, out), mask
         )
@@ -205,6 +209,7 @@ def attend(
             query, rotated, position + row, lowest, highest, window, tl.program_id(2) * PARTS + part, table,
             own, page_stride, scale, PARTS, SIZE, LATENT, KEYS,
         )  # fmt: skip
+        target = out + (tl.load(tile + 1) + row).to(tl.int64) * out_stride
         piece = target + (head * (STRIPES // PARTS) + tl.program_id(2)) * PIECE
         tl.store(piece[:, None] + wide, sums, mask)
         tl.store(piece + PIECE - 2, top, live)

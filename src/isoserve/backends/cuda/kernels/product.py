@@ -91,12 +91,40 @@ def _expert_rows(members, counts, tile, experts, capacity, R: tl.constexpr, EXPE
 
 
 @triton.jit
-def _finish(sums, outputs, inside, bias, deltas, adapted):
+def _shifted(sums, outputs, inside, bias, deltas, adapted):
     if bias is not None:
         sums += tl.load(bias + outputs, inside, 0.0)[:, None]
     if deltas is not None:
         sums += tl.load(deltas[None, :] + outputs[:, None], inside[:, None] & adapted[None, :], 0.0)
     return sums
+
+
+@triton.jit
+def _finish(
+    sums, ups, own, outputs, targets, live, out, out_stride, residual, residual_stride, bias,
+    owners, number, delta, delta_stride, GATE: tl.constexpr, TOP: tl.constexpr,
+):  # fmt: skip
+    """Adds the bias and the adapter, then gates, adds the residual and stores."""
+    inside, adapted = own < outputs, live
+    if delta is not None:
+        owner = tl.load(owners + targets // TOP, live, 0)
+        adapted = tl.load(owner.to(owners.dtype) + number * FACTORS + 2, owner != 0, 0) > 0
+        delta += targets * delta_stride
+    sums = _shifted(sums, own, inside, bias, delta, adapted)
+    if GATE != "":
+        # GELU's tanh form is a sigmoid too.
+        inner = sums if GATE == "silu" else 1.5957691216057308 * (sums + 0.044715 * sums * sums * sums)
+        sums = sums / (1.0 + tl.exp(-inner)) * _shifted(ups, own + outputs, inside, bias, delta, adapted)
+    stored = inside[:, None] & live[None, :]
+    if residual is not None:
+        sums += tl.load(residual + targets[None, :] * residual_stride + own[:, None], stored, 0.0)
+    tl.store(out + targets[None, :] * out_stride + own[:, None], sums.to(out.dtype.element_ty), stored)
+
+
+@triton.jit
+def _half(x, WHICH: tl.constexpr):
+    first, second = tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
+    return second if WHICH else first
 
 
 @triton.jit(do_not_specialize=["rows", "number"])
@@ -154,12 +182,13 @@ def product(
             return
 
     own = first + tl.arange(0, N)
-    inside = own < outputs
     # A tile that overhangs the matrix wraps round, which costs less than a mask in the loop.
     lines = (own % outputs).to(tl.int64)
     sources = x + (targets // SHARERS * x_stride)[None, :]
     sums = tl.zeros([N, R], tl.float32)
     ups = tl.zeros([N, R], tl.float32)
+    # If the loop might not run, ptxas would wait for each wgmma before it starts the next.
+    tl.assume(inputs > 0)
     for start in range(0, inputs, K):
         columns = start + tl.arange(0, K)
         mask = live[None, :] if EVEN else live[None, :] & (columns < inputs)[:, None]
@@ -169,27 +198,29 @@ def product(
         weights = _weights(
             codes, scales, zeros, table, lines, start, inputs, stride, span, CODE, K, RUN, EVEN
         )
-        sums = tl.dot(weights.to(DTYPE), values, sums, input_precision="ieee")
+        weights = weights.to(DTYPE)
         if GATE != "":
-            weights = _weights(
+            up_weights = _weights(
                 codes, scales, zeros, table, lines + outputs, start, inputs, stride, span, CODE, K, RUN, EVEN
             )
-            ups = tl.dot(weights.to(DTYPE), values, ups, input_precision="ieee")
+            ups = tl.dot(up_weights.to(DTYPE), values, ups, input_precision="ieee")
+        sums = tl.dot(weights, values, sums, input_precision="ieee")
 
-    adapted = live
     if delta is not None:
-        owner = tl.load(owners + targets // TOP, live, 0)
-        adapted = tl.load(owner.to(owners.dtype) + number * FACTORS + 2, owner != 0, 0) > 0
-        delta += group * delta_step + targets * delta_stride
-    sums = _finish(sums, own, inside, bias, delta, adapted)
-    if GATE != "":
-        # GELU's tanh form is a sigmoid too.
-        inner = sums if GATE == "silu" else 1.5957691216057308 * (sums + 0.044715 * sums * sums * sums)
-        sums = sums / (1.0 + tl.exp(-inner)) * _finish(ups, own + outputs, inside, bias, delta, adapted)
-    stored = inside[:, None] & live[None, :]
-    if residual is not None:
-        sums += tl.load(residual + targets[None, :] * residual_stride + own[:, None], stored, 0.0)
-    tl.store(out + targets[None, :] * out_stride + own[:, None], sums.to(out.dtype.element_ty), stored)
+        delta += group * delta_step
+    if members is None and FACTOR == "" and R >= 128:
+        # Half of the rows at a time, to stay within the registers.
+        for half in tl.static_range(2):
+            targets = tile.to(tl.int64) * R + half * (R // 2) + tl.arange(0, R // 2)
+            _finish(
+                _half(sums, half), _half(ups, half), own, outputs, targets, targets < rows, out, out_stride,
+                residual, residual_stride, bias, owners, number, delta, delta_stride, GATE, TOP,
+            )  # fmt: skip
+    else:
+        _finish(
+            sums, ups, own, outputs, targets, live, out, out_stride, residual, residual_stride, bias, owners,
+            number, delta, delta_stride, GATE, TOP,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "first", "count"])

@@ -145,7 +145,7 @@ def edit(logits, marks, draws, heap, count, size, stride, ROWS: tl.constexpr, CH
 @triton.jit(do_not_specialize=["count", "turn", "last", "field"])
 def narrow(
     logits, weights, draws, bins, states, cuts, count, size, stride, turn, last, field,
-    ROWS: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, ID_BITS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, ID_BITS: tl.constexpr,
 ):  # fmt: skip
     """One turn of the search for the least key that keeps a number of tokens, or a share of their weight.
 
@@ -183,19 +183,16 @@ def narrow(
         keys = _keys(tl.load(logits + rows * stride + ids, active & (ids < size), 0.0), ids, ID_BITS)
         sums = tl.zeros([ROWS, 16], tl.int64)
         # After a few turns, hardly a chunk has a match.
-        if tl.max((active & (keys >> below == prefix)).to(tl.int32)) > 0:
-            lanes = tl.zeros([ROWS, 16, STEP], tl.int64)
-            for start in range(0, CHUNK, STEP):
-                own = tl.program_id(1) * CHUNK + start + tl.arange(0, STEP)[None, :]
-                live, places = active & (own < size), rows * stride + own
-                heads = _keys(tl.load(logits + places, live, 0.0), own, ID_BITS) >> (below - 4)
-                digit = tl.where(live & (heads >> 4 == prefix), heads & 15, -1).to(tl.int32)
-                if weights is None:
-                    units = tl.full([ROWS, STEP], 1, tl.int64)
-                else:
-                    units = _units(tl.load(weights + places, live, 0.0))
-                lanes += tl.where(digit[:, None, :] == digits[None, :, None], units[:, None, :], 0)
-            sums = tl.sum(lanes, 2)
+        matches = active & (ids < size) & (keys >> below == prefix)
+        if tl.max(matches.to(tl.int32)) > 0:
+            digit = tl.where(matches, (keys >> (below - 4)) & 15, -1).to(tl.int32)
+            if weights is None:
+                units = tl.full([ROWS, CHUNK], 1, tl.int32)
+            else:
+                units = _units(tl.load(weights + rows * stride + ids, matches, 0.0))
+            for each in tl.static_range(16):
+                own = tl.sum(tl.where(digit == each, units, 0), 1)[:, None]
+                sums = tl.where(digits[None, :] == each, own, sums)
         tl.store(bins + (now * CHUNKS + tl.program_id(1)) * 16 + digits[None, :], sums)
 
 
