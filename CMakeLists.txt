@@ -25,6 +25,11 @@ else()
   set(flags_neon -march=armv8.2-a+dotprod -DISOSERVE_NEON)
 endif()
 
+if(ISOSERVE_SANITIZE)
+  # Line numbers are all that a report needs, and take less compiling.
+  add_compile_options(-g1)
+endif()
+
 set(built ${known})
 if(ISOSERVE_KERNELS)
   string(REPLACE "," ";" built "${ISOSERVE_KERNELS}")
@@ -47,13 +52,15 @@ foreach(name IN LISTS built)
   # A contracted a * b + c would round differently from one processor to the next.
   target_compile_options(${target} PRIVATE -O2 -ftree-vectorize -ffp-contract=off -fno-fast-math -fno-math-errno
                          -fno-strict-aliasing -Wall -Wextra -Wno-uninitialized -Wno-maybe-uninitialized ${flags_${name}})
-  if(ISOSERVE_SANITIZE)
-    target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=${ISOSERVE_SANITIZE} -fno-sanitize-recover=all
-                           -D_GLIBCXX_ASSERTIONS -DISOSERVE_SANITIZED)
+  # Sanitized, the portable kernels are too slow for every test to compare with, so they are only when alone.
+  if(ISOSERVE_SANITIZE AND (name IN_LIST known OR built STREQUAL "portable"))
+    # Tracking the scope of each vector would keep them all in memory.
+    target_compile_options(${target} PRIVATE -O1 -fsanitize=${ISOSERVE_SANITIZE} -fno-sanitize-recover=all
+                           -fno-sanitize-address-use-after-scope -D_GLIBCXX_ASSERTIONS -DISOSERVE_SANITIZED)
     target_link_options(${target} PRIVATE -fsanitize=${ISOSERVE_SANITIZE})
-  endif()
-  if(ISOSERVE_SANITIZE MATCHES "address")
-    target_compile_definitions(${target} PRIVATE ISOSERVE_FENCES)
+    if(ISOSERVE_SANITIZE MATCHES "address")
+      target_compile_definitions(${target} PRIVATE ISOSERVE_FENCES)
+    endif()
   endif()
   target_link_libraries(${target} PRIVATE Threads::Threads)
   install(TARGETS ${target} LIBRARY DESTINATION isoserve/backends/cpu)
