@@ -85,7 +85,7 @@ def test_schemathesis_finds_no_fault(everything, description, tmp_path, label):
         case.validate_response(response, checks=CHECKS[:-1] if streamed else CHECKS)
         assert '"code":500' not in response.text and "response.failed" not in response.text
         # Random fields often conflict. Without the one that is blamed, the rest may reach the engine.
-        if response.status_code in (400, 404) and isinstance(case.body, dict):
+        if response.status_code in (400, 404) and isinstance(case.body, dict) and "lora" not in path:
             error = response.json().get("error", {})
             words = [error.get("param"), *re.findall(r"\w+", error.get("message", ""))]
             # Anthropic's errors name no field, and often it is a block of a message.

@@ -81,7 +81,8 @@ def compile_template(source: str) -> jinja2.Template:
     tree = environment.parse(source.removeprefix("\ufeff"))
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "isoserve_clocked", [], [], None, None, lineno=loop.lineno)
-    return environment.from_string(tree.set_environment(environment))
+    tree.set_environment(environment)
+    return environment.from_string(tree)
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
