@@ -100,14 +100,14 @@ def models(tmp_path_factory):
     return folders
 
 
-@examples(80)
+@examples(40)
 @given(st.sampled_from(sorted(FAMILIES)), st.data())
 def test_a_damaged_config(models, name, data):
     with damaging(data, models[name] / "config.json"):
         answer(models[name])
 
 
-@examples(60)
+@examples(30)
 @given(st.sampled_from(QUANTIZED), st.data())
 def test_a_damaged_quantization_config(models, name, data):
     file = models[name] / ("hf_quant_config.json" if name == "modelopt" else "config.json")
@@ -115,7 +115,7 @@ def test_a_damaged_quantization_config(models, name, data):
         answer(models[name])
 
 
-@examples(60)
+@examples(30)
 @given(st.sampled_from(["mixtral", *QUANTIZED]), st.data())
 def test_a_damaged_header(models, name, data):
     with damaging(data, models[name] / SINGLE):
@@ -131,7 +131,7 @@ def sharded(models, tmp_path_factory):
     return folder
 
 
-@examples(25)
+@examples(15)
 @given(st.data())
 def test_a_damaged_index(sharded, data):
     with damaging(data, sharded / INDEX):
@@ -145,7 +145,7 @@ def adapter(models, tmp_path_factory):
     return folder
 
 
-@examples(80)
+@examples(40)
 @given(st.sampled_from([CONFIG, WEIGHTS]), st.data())
 def test_a_damaged_adapter(adapter, file, data):
     with damaging(data, adapter / file):

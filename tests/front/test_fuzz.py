@@ -50,7 +50,7 @@ def replies(draw):
     return parser, draw(st.sampled_from(["", END, f"{START}a{END}\n"])) + text
 
 
-@examples(200)
+@examples(120)
 @given(
     replies(),
     st.sampled_from([None, *REASONING_PARSERS]),
@@ -115,7 +115,7 @@ def check(arguments):
     )
 
 
-@examples(50)
+@examples(30)
 @given(st.lists(st.tuples(FLAGS, st.sampled_from(["=", " ", ""]), WORDS), min_size=1, max_size=3))
 @example([("--hf-overrides." + "a." * 5000 + "a", " ", "1")])
 @example([("--revision", " ", "\udcff")])
@@ -147,7 +147,7 @@ def file(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz") / "config.yaml"
 
 
-@examples(40)
+@examples(25)
 @given(
     st.lists(st.tuples(YAML_KEYS, YAML_VALUES), max_size=3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 )

@@ -167,7 +167,7 @@ def test_endless_templates_hold_up_only_each_other(everything):
     # A dead one is replaced, so the next two are those that render the templates.
     for old in helpers():
         old.kill()
-        wait_for(lambda: gone(old))  # noqa: B023
+        wait_for(lambda: gone(old) and old.num_threads() == 1)  # noqa: B023
     held = set()
 
     def hold():

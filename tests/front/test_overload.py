@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -44,9 +46,10 @@ def fits(queue, new):
 
 
 def test_the_default_queue_is_bounded_and_holds_two_of_the_largest_requests():
-    for largest in (lambda: job(n=DEFAULT.max_choices), lambda: job(length=MAX_PROMPT_VALUES)):
+    short, long = (job(length=length).choices[0].reply for length in (1, MAX_PROMPT_VALUES))
+    for replies in ([short] * DEFAULT.max_choices, [long]):
         queue = Queue(DEFAULT)
-        with queue.holding(largest()), queue.holding(largest()):
+        with queue.holding(Job(replies, 1, None)), queue.holding(Job(replies, 1, None)):
             assert not fits(queue, job())
         assert fits(queue, job())
 
@@ -127,6 +130,10 @@ def test_a_reader_that_stalls_delays_nobody_and_loses_nothing(everything, path, 
     fields = EXACT | {"n": 6, "temperature": 1, "seed": 1} | fields
     whole, done = everything.post(path, **fields)["choices"], everything.metric("vllm:request_success_total")
     with everything.http.stream("POST", path, json=fields | {"stream": True}) as stalled:
+        # A socket holds megabytes. Pausing the server makes a backlog of less.
+        everything.process.send_signal(signal.SIGSTOP)
+        time.sleep(0.3)
+        everything.process.send_signal(signal.SIGCONT)
         wait_for(lambda: everything.metric("vllm:request_success_total") == done + 6)
         assert everything.choice("a", max_tokens=1)
         parts = [json.loads(line[6:])["choices"][0] for line in stalled.iter_lines() if line[6:7] == "{"]
