@@ -73,14 +73,14 @@ def copy_bandwidth() -> float:
 
 
 def matmul_seconds() -> float:
-    """For the products that the engine makes of the long prompt. Its last layer needs only keys and values."""
+    """For the engine's products of the long prompt. Its last layer needs only keys and values."""
 
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
     layer = [(random(LONG_PROMPT, inputs), random(outputs, inputs)) for outputs, inputs in layer_shapes()]
     products = layer * (MODEL["num_hidden_layers"] - 1) + layer[:1]
-    return seconds(lambda: sum(torch.matmul(x, weights.T) is None for x, weights in products))
+    return seconds(lambda: [torch.matmul(x, weights.T).shape for x, weights in products])
 
 
 def transformers_seconds() -> float:
@@ -130,7 +130,7 @@ def main() -> None:
     show("One stream", figures, read / bandwidth, 0.75)
 
     ours, theirs = seconds(lambda: generate(engine, 1, LONG_PROMPT, 1)), matmul_seconds()
-    figures = f"{LONG_PROMPT} tokens in {1e3 * ours:.1f} ms; torch.matmul's products alone take {1e3 * theirs:.1f} ms"
+    figures = f"{LONG_PROMPT} tokens in {1e3 * ours:.1f} ms; torch.matmul takes {1e3 * theirs:.1f} ms"
     show("Prefill", figures, theirs / ours, 0.8)
 
     ours, theirs = seconds(lambda: generate(engine, STREAMS, PROMPT, REPLY)), transformers_seconds()

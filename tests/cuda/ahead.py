@@ -1,6 +1,6 @@
 """Compiles for a GPU that needn't be there: the very launches that a model's steps would make.
 
-    python tests/cuda/ahead.py [CASE ...] [--arch 80 90] [--only KERNEL ...] [--most N]
+    PYTHONPATH=tests python tests/cuda/ahead.py [CASE ...] [--arch 80 90] [--only KERNEL ...] [--most N]
 
 It prints a line for each, and fails if a product is off the tensor cores, or any kernel spills registers or
 overflows shared memory. Run it without TRITON_INTERPRET.
@@ -27,9 +27,10 @@ from isoserve.backends.cuda.device import Device, Launch
 from isoserve.backends.shards import Shard
 from isoserve.config import Config
 from isoserve.models.source import ModelSource
+from toy_families import FAMILIES
 
-# An A100's and an H100's processors, and shared memory for a block.
-GPUS = {80: (108, 163 * 2**10), 90: (132, 227 * 2**10)}
+# An A100's and an H100's processors, shared memory for a block, and whether it has wgmma.
+GPUS = {80: (108, 163 * 2**10, False), 90: (132, 227 * 2**10, True)}
 # Two layers have every launch that the rest do.
 LLAMA_8B = dict(
     model_type="llama", architectures=["LlamaForCausalLM"], vocab_size=128256, hidden_size=4096,
@@ -58,6 +59,10 @@ CASES = {
     "deepseek-v3.1": (DEEPSEEK, Shard(0, 8), {}),
     "deepseek-v3.1-dcp": (DEEPSEEK, Shard(0, 8, 8), {"kv_cache_dtype": "fp8", "enable_lora": True}),
     "gemma-3-4b": (GEMMA_4B, Shard(), {"enable_lora": True}),
+    # The tests' toys, whose odd sizes take other paths through the compiler.
+    "toy-llama": (FAMILIES["llama"], Shard(), {"quantization": "int4", "kv_cache_dtype": "fp8"}),
+    "toy-gemma": (FAMILIES["gemma3"], Shard(), {"dtype": "float32", "enable_lora": True}),
+    "toy-deepseek": (FAMILIES["deepseek_v3"], Shard(), {"quantization": "fp8", "enable_lora": True}),
 }
 
 

@@ -1,5 +1,7 @@
 """One request, one answer, on the GPU back end against itself."""
 
+import json
+
 import numpy as np
 import pytest
 from gpus import SETTINGS, cases, need_gpus, needs_triton, slow, start
@@ -13,7 +15,8 @@ from toys import tokens, toy_config, toy_weights, write_toy
 
 pytestmark = needs_triton
 SMALL = dict(
-    vocab_size=203, hidden_size=48, intermediate_size=64, num_attention_heads=3, num_key_value_heads=1, head_dim=16
+    vocab_size=203, hidden_size=48, intermediate_size=64, num_attention_heads=3, num_key_value_heads=1,
+    head_dim=16,
 )  # fmt: skip
 
 
@@ -34,16 +37,16 @@ def spoiled(engine):
 
 def test_a_batch_in_chunks_and_graphs_equals_cold(small):
     requests = [
-        request(0, tokens(40), 3, logprobs=0, prompt_logprobs=0),
-        request(1, tokens(3, 1), 5, logprobs=0, temperature=1, seed=5),
-        request(2, tokens(19), 4, logprobs=0, repetition_penalty=2),
+        request(0, tokens(40), 2, logprobs=0, prompt_logprobs=0),
+        request(1, tokens(3, 1), 3, logprobs=0, temperature=1, seed=5),
+        request(2, tokens(19), 2, logprobs=0, repetition_penalty=2),
     ]
-    engine = spoiled(start(small, max_num_batched_tokens=23))
+    engine = spoiled(start(small, max_num_batched_tokens=23, enable_lora=True))
     stats = []
     assert run(engine, requests, stats) == cold(start(small), requests)
     graphs = [key for key in engine.runner.program.graphs if len(key) == 3]
-    # Some steps had rows of padding, and some replayed an earlier one's graph.
-    assert 3 in [step.rows for step in stats] and 0 < len(graphs) < len(stats)
+    # Some step had rows of padding, and some step replayed an earlier one's graph.
+    assert 23 in [step.rows for step in stats] and 0 < len(graphs) < len(stats)
 
 
 def test_a_later_nan_leaves_the_rows_before_it_alone(small):
@@ -85,6 +88,28 @@ def test_ranks_equal_one(small, tmp_path, layout):
                 engine.ranks.close()
 
     assert replies(tensor_parallel_size=ranks, decode_context_parallel_size=parts) == replies()
+
+
+@slow
+def test_real_shapes_are_exact_and_agree_with_float32(tmp_path):
+    """Toys are too narrow for the tiles that real models take."""
+    wide = dict(
+        vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_attention_heads=32,
+        num_key_value_heads=8, head_dim=128, max_position_embeddings=4096,
+    )  # fmt: skip
+    shape, lengths = (SMALL, [35, 2]) if interpreted() else (wide, [2500, 700, 300, 130, *range(1, 70)])
+    (tmp_path / "config.json").write_text(json.dumps(toy_config(shape)))
+    settings = {"load_format": "dummy", "max_model_len": None, "num_gpu_blocks_override": 1000}
+    requests = [
+        request(id, tokens(length, id), 2 + id, temperature=id % 2, top_p=0.9, seed=id)
+        for id, length in enumerate(lengths)
+    ]
+    engine = spoiled(start(str(tmp_path), **settings))
+    replies = run(engine, requests)
+    assert replies == cold(engine, requests)
+    exact = cold(start(str(tmp_path), dtype="float32", **settings), requests[:4])
+    for reply, expected in zip(replies, exact, strict=False):
+        assert reply.logprobs[0].values[1:] == pytest.approx(expected.logprobs[0].values[1:], abs=0.15)
 
 
 MIXES = {

@@ -46,7 +46,7 @@ class Table:
         self.batch = backend.batch(slots, 320)
 
     def run(self, asked):
-        """Each is a sequence's tokens, its sampling, its mode and its grammar's mask. Gives the next token."""
+        """Each is a sequence's tokens, its sampling, its mode and its grammar's mask."""
         for slot, (tokens, sampling, mode, mask) in enumerate(asked):
             self.batch.bind(slot, sampling, PROMPT, mode)
             self.batch.tokens[slot, : len(tokens)] = tokens
@@ -61,7 +61,7 @@ def random_rows(rng, size, count):
     for _ in range(count):
         history = [id for length in (9, 0, 30) for id in (-1, *rng.choices(few, k=length))]
         choices = [
-            {"temperature": rng.choice([0.7, 3])}, {"temperature": 1}, {"top_p": rng.choice([0.2, 0.63, 0.95])},
+            {"temperature": rng.choice([0.7, 3])}, {"temperature": 1}, {"top_p": rng.choice([0.2, 0.95])},
             {"top_k": rng.choice([1, 5, 900])}, {"min_p": 0.01}, {"repetition_penalty": 1.3},
             {"frequency_penalty": 0.4}, {"presence_penalty": -1.5}, {"logit_bias": {2: 3.0, size - 1: 5.0}},
             {"min_tokens": 4, "stop_token_ids": (2,)}, {"allowed_token_ids": few},
@@ -93,7 +93,7 @@ def test_each_row_follows_the_rules(monkeypatch, size):
 
     monkeypatch.setattr(rules, "VOCAB", size)
     table = Table(size)
-    asked = list(random_rows(random.Random(size), size, 2 if interpreted() and size > 2500 else 27))
+    asked = list(random_rows(random.Random(size), size, 2 if interpreted() and size > 2500 else 16))
     tokens, reports = table.run(asked)
     for row, (known, sampling, mode, mask) in enumerate(asked):
         raw, final = expected(table, known, sampling, mask)

@@ -107,6 +107,12 @@ def test_the_twin_counts_what_the_engine_takes(tmp_path, family, caplog):
 
 
 @needs_triton
+def test_the_fingerprint_names_the_dtype_of_quantized_weights(odd_model):
+    settings = {"quantization": "int8", "kv_cache_dtype": "float32"}
+    assert len({start(odd_model, dtype=x, **settings).info.fingerprint for x in ("float16", "bfloat16")}) == 2
+
+
+@needs_triton
 def test_products_and_attention_compile_for_tensor_cores(tmp_path):
     """tests/cuda/ahead.py alone takes every kernel, shape and generation."""
     command = [
@@ -119,5 +125,6 @@ def test_products_and_attention_compile_for_tensor_cores(tmp_path):
         "1",
     ]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     said = subprocess.check_output([*command, "--only", "product", "attend"], env=environment, text=True)
     assert said.count("wgmma") == 2 and "2 kernels compiled, 0 with faults" in said

@@ -203,8 +203,9 @@ class ModelSource:
         identity = f"{self.model.identity} {self.format} {self.cache_shape.dtype} {weights}"
         if self.scheme:
             identity += f" {self.scheme.identity}"
-        # A Llama in int8 or int4 has its dtype only in the cache and in adapters, which both name it.
-        if self.format != self.dtype and (self.model_type != "llama" or self.format in ("fp8", "nf4")):
+        # On the CPU, a Llama in int8 or int4 has its dtype only in the cache and adapters, which name it.
+        integers = self._loader.backend.arithmetic == "cpu-1" and self.format not in ("fp8", "nf4")
+        if self.format != self.dtype and not (self.model_type == "llama" and integers):
             identity += f" {self.dtype}"
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 

@@ -49,13 +49,15 @@ class Tally(Loader):
         split: Split = "columns",
         gated: bool = False,
         activation: Activation = "silu",
+        biased: bool = False,
     ) -> Linear:
         counted: Linear
         if self._twin:
             code, span = (layout.code, layout.span or inputs) if layout else (None, 0)
             parts = [Blank((size, inputs), code, span) for size in sizes]
+            bias = np.zeros(sum(sizes), np.float32) if biased else None
             counted = self._twin.linear(
-                parts, format, bias=None, gated=gated, activation=activation, split=split, dtype=self.dtype
+                parts, format, bias=bias, gated=gated, activation=activation, split=split, dtype=self.dtype
             )
         else:
             if layout := layout or _LAYOUTS.get(format):
@@ -89,7 +91,7 @@ class Tally(Loader):
         if bias:
             self._count(sizes, 1, "float32", None, split, gated)
         return self._count(
-            sizes, inputs, self.format, self._layout(next(iter(outputs))), split, gated, activation
+            sizes, inputs, self.format, self._layout(next(iter(outputs))), split, gated, activation, bias
         )
 
     def each(self, count: int, load: Callable[[int], T]) -> list[T]:

@@ -84,10 +84,10 @@ class Cache:
         shape, value = self._shape, power_of_two(self._value_size, 16)
         if dtype == torch.float32:
             pairs, keys = 16, 16 if value > 64 else 32
-        elif value > 256:
+        elif value > 128:
             pairs, keys = 16, 32
         else:
-            pairs, keys = 64, 64 if value <= 128 and shape.dtype != "fp8" else 32
+            pairs, keys = 64, 32 if shape.dtype == "fp8" else 64
         return {
             "PARTS": self._shard.parts,
             "SIZE": shape.head_size,
@@ -113,8 +113,8 @@ class Cache:
             self._shard.parts == 1,
         )
         tile, layer = self._tile(turned.dtype), self.values[spec.layer]
-        # Registers must hold the merged stripes' sums beside those of the running one.
-        fuses = alone and tile["PAIRS"] == 64 and tile["VALUE"] <= 128
+        # Registers must hold the merged stripes' sums beside those of the running one, and mma's queries.
+        fuses = alone and tile["PAIRS"] == 64 and tile["VALUE"] <= (128 if space.device.wgmma else 64)
         tile |= {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads}
         self.tiling = Tiling(heads // kv_heads, tile["PAIRS"], fuses)
         pieces = space.shared("pieces", space.rows, heads * self.piece_width) if alone else out

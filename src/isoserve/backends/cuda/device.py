@@ -51,6 +51,8 @@ class Device:
     processors: int
     # The most that one block may have.
     shared_bytes: int
+    # Whether tensor cores read their operands from shared memory.
+    wgmma: bool
     # How many rows a program takes of work that goes row by row. The interpreter pays for each program.
     rows: int = 1
 

@@ -85,8 +85,14 @@ class CudaProgram:
             yield from operation.works(step)
 
     def _choose(
-        self, step: Step, stages: Stages, first: int, heap: torch.Tensor | None, results: torch.Tensor
+        self,
+        sent: Callable[[], Step],
+        stages: Stages,
+        index: int,
+        heap: torch.Tensor | None,
+        results: torch.Tensor,
     ) -> Iterable[Work]:
+        step, first = sent(), index * SLICE_ROWS
         assert self.tape.sampler and step.draws is not None
         tokens = results[first : min(first + SLICE_ROWS, len(step.sources))]
         draws = step.draws.view(torch.float64)[first * len(Draw._fields) :]
@@ -130,14 +136,9 @@ class CudaProgram:
             if index:
                 self._queue(None, functools.partial(self.tape.heads[index].works, step()))
             if draws:
-                replays, first = (
-                    tables.replays and spilled is None and results is self._results,
-                    index * SLICE_ROWS,
-                )
-                self._queue(
-                    (tables.key, draws.stages) if replays else None,
-                    lambda first=first: self._choose(step(), draws.stages, first, spilled, results),  # type: ignore[misc]
-                )
+                fits = spilled is None and results is self._results
+                plan = functools.partial(self._choose, step, draws.stages, index, spilled, results)
+                self._queue((tables.key, draws.stages) if tables.replays and fits else None, plan)
         if draws:
             received[: draws.results].copy_(results[: draws.results], non_blocking=received is self._received)
         self.space.device.wait()
@@ -164,8 +165,8 @@ class CudaProgram:
         """A step of padding that has every kernel in it, though only the tiles for few rows."""
         tables = self.tables(slots := Slots(1, 1), [])
         draws = self._draws(slots, [], tables)
-        step = self.send(tables, 0)[0]()
-        yield from (work for work in self._forward(step) if not isinstance(work, Collective))
+        step = self.send(tables, 0)[0]
+        yield from (work for work in self._forward(step()) if not isinstance(work, Collective))
         if draws:
             yield from self._choose(step, Stages(), 0, None, self._results)
 

@@ -17,12 +17,15 @@ def start_backend(config: Config, shard: Shard, link: Collectives | None = None)
         from isoserve.backends.cuda.interpreter import mend
 
         mend()
-        device = Device(torch.device("cpu"), processors=1, shared_bytes=227 * 2**10, rows=32)
+        device = Device(torch.device("cpu"), processors=1, shared_bytes=227 * 2**10, wgmma=True, rows=32)
         generation, name = "interpreted", "Triton's interpreter"
     else:
         place = torch.device("cuda", config.seat[0])
         gpu = torch.cuda.get_device_properties(place)
-        device, name = Device(place, gpu.multi_processor_count, gpu.shared_memory_per_block_optin), gpu.name
+        device, name = (
+            Device(place, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major == 9),
+            gpu.name,
+        )
         # The compiler chooses the instructions for `exp`, and the order of attention's sums.
         generation = f"sm{gpu.major}{gpu.minor}-triton{'.'.join(triton.__version__.split('.')[:2])}"
     device.enter()

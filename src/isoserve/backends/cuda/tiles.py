@@ -57,7 +57,7 @@ def _choose(
     caution: int,
 ) -> Tile:
     # Registers hold the sums, and also weights as they are decoded and the addresses of shuffled inputs.
-    most = 128 * (64 if shuffled else 128 if quantized else 256)
+    most = 128 * (64 if shuffled else 128 // sides if quantized else 256)
     for wide, tall in _SHAPES[:5] if caution else _SHAPES:
         tall = min(tall, power_of_two(rows, 16), 32 if shuffled else 256)
         programs = groups * blocks(outputs, wide) * blocks(rows, tall)
