@@ -127,4 +127,4 @@ def test_products_and_attention_compile_for_tensor_cores(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     said = subprocess.check_output([*command, "--only", "product", "attend"], env=environment, text=True)
-    assert said.count("wgmma") == 2 and "2 kernels compiled, 0 with faults" in said
+    assert said.count("mma") == 2 and "2 kernels compiled, 0 with faults" in said

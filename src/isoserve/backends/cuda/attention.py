@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from isoserve.backends.base import CacheShape, Norm
-from isoserve.backends.cuda.device import DTYPES, Launch, blocks, power_of_two
+from isoserve.backends.cuda.device import DTYPES, REGISTERS, Launch, blocks, power_of_two
 from isoserve.backends.cuda.kernels import attention as kernels
 from isoserve.backends.cuda.step import Side, Step, Tiling
 from isoserve.backends.cuda.workspace import Operation, Varied, Workspace
@@ -99,6 +99,7 @@ class Cache:
             "ROTATED": power_of_two(shape.head_size - shape.latent, 16),
             "num_warps": 8 if value > 256 else 4,
             "num_stages": 2,
+            "maxnreg": REGISTERS,
         }
 
     def _value_scale(self, spec: Attention) -> float:

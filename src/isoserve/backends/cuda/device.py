@@ -14,6 +14,9 @@ from triton import next_power_of_2
 Work = Callable[[], object]
 """Something to queue on the device. It allocates nothing and waits for nothing, so a graph can hold it."""
 
+REGISTERS = 255
+"""All that a thread can have. Unless it is offered them, ptxas may spill a few to fit in more blocks."""
+
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "fp8": torch.uint8}
 
 

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from isoserve.backends.cuda import tiles
-from isoserve.backends.cuda.device import Launch, blocks, power_of_two
+from isoserve.backends.cuda.device import REGISTERS, Launch, blocks, power_of_two
 from isoserve.backends.cuda.kernels.product import product
 from isoserve.backends.cuda.matrix import Matrix
 from isoserve.backends.cuda.step import Side, Step
@@ -87,7 +87,7 @@ class Product:
         if self._picks:
             groups = min(self._count, rows * self._picks.top)
             rows = min(128, rows, blocks(2 * rows * self._picks.top, self._count))
-        tile = tiles.choose(self._device, matrix, rows, groups, step.caution)
+        tile = tiles.choose(self._device, matrix, self._x, rows, groups, step.caution)
         yield self._launch(step, side, matrix, self._x, self._out, matrix.outputs, tile, "")
 
     def _launch(
@@ -138,4 +138,5 @@ class Product:
             EVEN=matrix.inputs % tile.inputs == 0,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=REGISTERS,
         )

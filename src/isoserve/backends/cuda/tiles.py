@@ -32,7 +32,7 @@ def rung_of(rows: int) -> int:
     return next((rung for rung in RUNGS if rows <= rung), RUNGS[-1])
 
 
-def choose(device: Device, matrix: Matrix, rows: int, groups: int, caution: int) -> Tile:
+def choose(device: Device, matrix: Matrix, x: torch.Tensor, rows: int, groups: int, caution: int) -> Tile:
     """For `groups` such matrices, which have about `rows` each."""
     if matrix.dtype == torch.float32:
         # Tensor cores would round to TF32, so this is a chain of FMAs.
@@ -40,8 +40,10 @@ def choose(device: Device, matrix: Matrix, rows: int, groups: int, caution: int)
         return Tile(16, 16, 32, 4, 3) if small else Tile(64, 32, 16, 4, 2)
     if caution == SAFEST:
         return Tile(64, 32, 64, 4, 3)
+    # Inputs that are shuffled or still to be rounded pass through registers.
+    staged = matrix.order is not None or x.dtype != matrix.dtype
     shape = matrix.outputs, matrix.inputs, 2 if matrix.gate else 1
-    return _choose(device, *shape, matrix.code != "plain", matrix.order is not None, rows, groups, caution)
+    return _choose(device, *shape, matrix.code != "plain", staged, rows, groups, caution)
 
 
 @functools.cache
@@ -51,28 +53,30 @@ def _choose(
     inputs: int,
     sides: int,
     quantized: bool,
-    shuffled: bool,
+    staged: bool,
     rows: int,
     groups: int,
     caution: int,
 ) -> Tile:
-    # Registers hold the sums, and also weights as they are decoded and the addresses of shuffled inputs.
-    most = 128 * (64 if shuffled else 128 // sides if quantized else 256)
+    # Registers hold the sums, and also weights as they are decoded, and all of mma's operands.
+    most = 128 * (128 // sides if quantized else 256 if device.wgmma else 128)
     for wide, tall in _SHAPES[:5] if caution else _SHAPES:
-        tall = min(tall, power_of_two(rows, 16), 32 if shuffled else 256)
+        tall = min(tall, power_of_two(rows, 16), 32 if staged else 256)
         programs = groups * blocks(outputs, wide) * blocks(rows, tall)
         fits = sides * wide * tall <= most and (sides * wide <= 128 or (tall >= 128 and not quantized))
         if fits and programs >= _BUSY * device.processors:
             break
-    warps = 8 if wide == 128 and (tall >= 128 or quantized) else 2 if wide == 16 else 4
+    large = wide == 128 and (tall >= 128 or quantized) if device.wgmma else sides * wide * tall >= 128 * 64
+    warps = 8 if large else 2 if wide == 16 else 4
     depth, line = 64, 2 * (sides * wide + tall)
     while (
         depth < min(256, inputs)
+        and not staged
         and 2 * depth * line <= min(_STAGE_BYTES, device.shared_bytes // 3)
-        and not (quantized and (shuffled or 2 * depth * sides * wide > 64 * 32 * warps))
+        and not (quantized and 2 * depth * sides * wide > 64 * 32 * warps)
     ):
         depth *= 2
     # With programs to spare, two to a processor hide each other's starts and ends.
     room = device.shared_bytes // (2 if programs > device.processors and tall < 128 else 1)
-    stages = min(3 if quantized else 4 if tall >= 128 else 5, (room - 2048) // (depth * line))
+    stages = min(3 if quantized or staged else 4 if tall >= 128 else 5, (room - 2048) // (depth * line))
     return Tile(wide, tall, depth, warps, max(2, stages))
