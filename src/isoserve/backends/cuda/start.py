@@ -22,10 +22,8 @@ def start_backend(config: Config, shard: Shard, link: Collectives | None = None)
     else:
         place = torch.device("cuda", config.seat[0])
         gpu = torch.cuda.get_device_properties(place)
-        device, name = (
-            Device(place, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major == 9),
-            gpu.name,
-        )
+        shared_bytes = triton.runtime.driver.active.utils.get_device_properties(place.index)["max_shared_mem"]
+        device, name = Device(place, gpu.multi_processor_count, shared_bytes, gpu.major == 9), gpu.name
         # The compiler chooses the instructions for `exp`, and the order of attention's sums.
         generation = f"sm{gpu.major}{gpu.minor}-triton{'.'.join(triton.__version__.split('.')[:2])}"
     device.enter()

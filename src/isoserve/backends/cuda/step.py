@@ -130,7 +130,7 @@ class Tables:
     @staticmethod
     def most(rows: int, tiling: Tiling) -> int:
         """A bound on the length of its arrays."""
-        return 128 + rows * (14 + 2 * TILE.value * blocks(tiling.group, tiling.pairs))
+        return 128 + rows * (14 + 2 * len(_NO_TILE) * blocks(tiling.group, tiling.pairs))
 
     def write(self, memory: NDArray[np.int32]) -> dict[str, slice]:
         """Gives each array's place, and the heap's. Triton would compile again for an unaligned one."""

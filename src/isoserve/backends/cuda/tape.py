@@ -226,6 +226,6 @@ class CudaTape:
                 yield from matrix.plan(step, part) if matrix else ()
                 yield from exchange.plan(count) if exchange else ()
 
-            return Operation(plan, True, matrix and Varied("product", matrix.key, own))
+            return Operation(plan, True, Varied("product", matrix.key, own) if matrix else None)
 
         self.heads = [slice_from(first) for first in range(0, space.rows, SLICE_ROWS)]
