@@ -17,6 +17,10 @@ Positive = Annotated[float, msgspec.Meta(ge=1e-6, le=1e30)]
 class Model(Protocol):
     """Made from the config alone, so that sizes can be checked before any weight is read."""
 
+    # As in `config.json`. A class in this folder that sets them is a family.
+    model_type: str
+    architecture: str
+
     vocab_size: int
     max_length: int
     # About how many activations each row of a step keeps.

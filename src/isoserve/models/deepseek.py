@@ -119,6 +119,7 @@ class LatentAttention:
 
 
 class DeepseekV2(llama.Llama):
+    model_type, architecture = "deepseek_v2", "DeepseekV2ForCausalLM"
     schema: type[Shape] = Shape
     shape: Shape
 
@@ -169,4 +170,5 @@ class DeepseekV2(llama.Llama):
 
 
 class DeepseekV3(DeepseekV2):
+    model_type, architecture = "deepseek_v3", "DeepseekV3ForCausalLM"
     schema = ShapeV3

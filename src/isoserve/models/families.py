@@ -1,33 +1,30 @@
 """From a config to its family."""
 
 import re
+from importlib import import_module
+from os.path import dirname
+from pkgutil import iter_modules
 from typing import Any
 
 import msgspec
 
 from isoserve.errors import SetupError
 from isoserve.models.base import Model, parse
-from isoserve.models.deepseek import DeepseekV2, DeepseekV3
-from isoserve.models.gemma3 import Gemma3
-from isoserve.models.llama import Llama
-from isoserve.models.mistral import Mistral
-from isoserve.models.mixtral import Mixtral
-from isoserve.models.qwen2 import Qwen2
-from isoserve.models.qwen3 import Qwen3
-from isoserve.models.qwen3_moe import Qwen3Moe
 
-# By `model_type`: the architecture that generates text, and its class.
-FAMILIES: dict[str, tuple[str, type[Model]]] = {
-    "llama": ("LlamaForCausalLM", Llama),
-    "mistral": ("MistralForCausalLM", Mistral),
-    "mixtral": ("MixtralForCausalLM", Mixtral),
-    "qwen2": ("Qwen2ForCausalLM", Qwen2),
-    "qwen3": ("Qwen3ForCausalLM", Qwen3),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", Qwen3Moe),
-    "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
-    "deepseek_v2": ("DeepseekV2ForCausalLM", DeepseekV2),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", DeepseekV3),
-}
+
+def _find_families() -> dict[str, tuple[str, type[Model]]]:
+    found = {}
+    for file in iter_modules([dirname(__file__)]):
+        # That one imports this one.
+        if file.name != "source":
+            for each in vars(import_module(f"{__package__}.{file.name}")).values():
+                if isinstance(each, type) and "architecture" in (own := vars(each)):
+                    found[own["model_type"]] = own["architecture"], each
+    return dict(sorted(found.items()))
+
+
+FAMILIES = _find_families()
+"""By `model_type`: the architecture that generates text, and its class."""
 # Models that also see images: their architecture, and the usual type of their text part.
 _WRAPPERS = {
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),

@@ -35,6 +35,7 @@ class Shape(mistral.Shape):
 
 
 class Gemma3(llama.Llama):
+    model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
     schema = Shape
     shape: Shape
     default_theta = 1e6

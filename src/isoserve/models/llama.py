@@ -54,6 +54,7 @@ class Shape(msgspec.Struct):
 
 
 class Llama:
+    model_type, architecture = "llama", "LlamaForCausalLM"
     schema: type[Shape] = Shape
     default_theta = 10000.0
     # Added to each norm's weights.

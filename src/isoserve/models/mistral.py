@@ -32,4 +32,5 @@ class Shape(llama.Shape):
 
 
 class Mistral(llama.Llama):
+    model_type, architecture = "mistral", "MistralForCausalLM"
     schema = Shape

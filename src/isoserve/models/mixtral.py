@@ -22,6 +22,7 @@ class Shape(mistral.Shape):
 
 
 class Mixtral(llama.Llama):
+    model_type, architecture = "mixtral", "MixtralForCausalLM"
     schema = Shape
     default_theta = 1e6
 

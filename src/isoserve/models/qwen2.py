@@ -22,6 +22,7 @@ class Shape(mistral.Shape):
 
 
 class Qwen2(llama.Llama):
+    model_type, architecture = "qwen2", "Qwen2ForCausalLM"
     schema = Shape
 
     def __init__(self, fields: dict[str, Any]) -> None:

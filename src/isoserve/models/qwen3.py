@@ -13,6 +13,7 @@ class Shape(qwen2.Shape):
 
 
 class Qwen3(llama.Llama):
+    model_type, architecture = "qwen3", "Qwen3ForCausalLM"
     schema: type[llama.Shape] = Shape
 
     def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> Mixer:

@@ -32,6 +32,7 @@ class Shape(qwen2.Shape):
 
 
 class Qwen3Moe(qwen3.Qwen3):
+    model_type, architecture = "qwen3_moe", "Qwen3MoeForCausalLM"
     schema = Shape
     shape: Shape
 

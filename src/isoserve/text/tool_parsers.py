@@ -5,13 +5,26 @@ import json
 import secrets
 import string
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from isoserve.text.calls import NAME, Calls, Syntax, Tool, arguments_rule, decode, repeated, says_only
 from isoserve.text.grammar import Grammar, quote
 from isoserve.text.scanner import SPACE, Malformed, Reading, Scanner, collect
+
+TOOL_PARSERS: dict[str, Syntax] = {}
+S = TypeVar("S", bound=Syntax)
+
+
+def parser(*names: str) -> Callable[[type[S]], type[S]]:
+    """Offers a syntax to `--tool-call-parser` under these names."""
+
+    def offer(syntax: type[S]) -> type[S]:
+        TOOL_PARSERS.update(dict.fromkeys(names, syntax()))
+        return syntax
+
+    return offer
 
 
 def _name(scanner: Scanner) -> Reading[str]:
@@ -68,6 +81,7 @@ def _object_rule(grammar: Grammar, tools: Sequence[Tool], key: str = "arguments"
     )
 
 
+@parser("hermes")
 class Hermes(Syntax):
     openers = ("<tool_call>",)
     markers = ("</tool_call>",)
@@ -104,6 +118,7 @@ class PlainJson(Syntax):
         return repeated(_object_rule(grammar, tools, self._key), '"; {"', many)
 
 
+@parser("llama3_json", "llama4_json")
 class Llama3Json(PlainJson):
     openers = ("{", "<|python_tag|>")
     _key = "parameters"
@@ -113,6 +128,7 @@ class Llama3Json(PlainJson):
         yield from super().read(scanner, calls)
 
 
+@parser("mistral")
 class Mistral(Syntax):
     openers = ("[TOOL_CALLS]",)
     markers = ("[ARGS]", "[CALL_ID]")
@@ -153,6 +169,7 @@ _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
 )
 
 
+@parser("deepseek_v31")
 class DeepSeekV31(Syntax):
     openers = (_CALLS_BEGIN,)
     markers = (_CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
@@ -183,6 +200,7 @@ class DeepSeekV31(Syntax):
         return f"{calls} {grammar.literal(_CALLS_END)}"
 
 
+@parser("deepseek_v3")
 class DeepSeekV3(DeepSeekV31):
     _head = (_CALL_BEGIN, "function", _SEPARATOR)
     _middle = ("\n```json\n",)
@@ -190,6 +208,7 @@ class DeepSeekV3(DeepSeekV31):
     _between = "\n"
 
 
+@parser("qwen3_coder", "qwen3_xml")
 class Qwen3Coder(Hermes):
     """Strings are written bare, and other values as JSON.
 
@@ -331,6 +350,7 @@ def _literal(text: str) -> Any:
         raise Malformed from None
 
 
+@parser("pythonic")
 class Pythonic(Syntax):
     """A grammar has the values written as JSON. If a schema is more than a list, it has `f(**{...})`."""
 
@@ -389,16 +409,3 @@ class Pythonic(Syntax):
             first = grammar.rule(f"{item} {rest}" + ("" if required else f" | {first}"))
             rest = grammar.rule(f'(", " {item}){"" if required else "?"} {rest}')
         return first
-
-
-TOOL_PARSERS: dict[str, Syntax] = {
-    "hermes": Hermes(),
-    "llama3_json": Llama3Json(),
-    "llama4_json": Llama3Json(),
-    "mistral": Mistral(),
-    "deepseek_v3": DeepSeekV3(),
-    "deepseek_v31": DeepSeekV31(),
-    "qwen3_coder": Qwen3Coder(),
-    "qwen3_xml": Qwen3Coder(),
-    "pythonic": Pythonic(),
-}
