@@ -1,4 +1,4 @@
-"""The engine in a child process: how it starts, the messages, and the child's loop."""
+"""The engine in a child process: how it starts, and its loop."""
 
 import ctypes
 import logging
@@ -17,9 +17,24 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from isoserve.config import Config, ServerConfig, TextConfig
+from isoserve.engine.messages import (
+    Abort,
+    AdapterLoaded,
+    Add,
+    Command,
+    Failed,
+    LoadAdapter,
+    Pulse,
+    Ready,
+    Reset,
+    ResetDone,
+    SetVocabulary,
+    Stepped,
+    UnloadAdapter,
+)
 from isoserve.errors import SetupError
 from isoserve.logs import start_logging
-from isoserve.request import EngineInfo, Request, Step, Vocabulary
+from isoserve.request import Step
 
 if TYPE_CHECKING:
     import psutil
@@ -29,66 +44,6 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 _LEAVING = threading.Lock()
-
-
-class Add(msgspec.Struct, tag=True):
-    requests: list[Request]
-
-
-class Abort(msgspec.Struct, tag=True):
-    ids: list[int]
-
-
-class Reset(msgspec.Struct, tag=True):
-    preempt_running: bool
-
-
-class LoadAdapter(msgspec.Struct, tag=True):
-    folder: str
-
-
-class UnloadAdapter(msgspec.Struct, tag=True):
-    digest: str
-
-
-class SetVocabulary(msgspec.Struct, tag=True):
-    vocabulary: Vocabulary
-
-
-class Ready(msgspec.Struct, tag=True, array_like=True):
-    info: EngineInfo
-
-
-class Failed(msgspec.Struct, tag=True, array_like=True):
-    message: str
-
-
-class Stepped(msgspec.Struct, tag=True, array_like=True):
-    step: Step
-
-
-class ResetDone(msgspec.Struct, tag=True, array_like=True):
-    success: bool
-
-
-class AdapterLoaded(msgspec.Struct, tag=True, array_like=True):
-    """The adapter's digest, or why it has none."""
-
-    digest: str | None
-    error: str = ""
-
-
-class Pulse(msgspec.Struct, tag=True, array_like=True):
-    """What the engine's machine sees of it."""
-
-    cpu_seconds: float
-    # Whether it, or one of its ranks, is suspended.
-    stopped: bool
-
-
-Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter | SetVocabulary
-Result = Stepped | ResetDone | AdapterLoaded
-Event = Ready | Failed | Pulse | Result
 
 
 def replica_config(config: Config, replica: int) -> Config:

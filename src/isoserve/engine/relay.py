@@ -8,7 +8,8 @@ import msgspec
 import zmq
 
 from isoserve.config import Config
-from isoserve.engine.process import EngineProcess, Event, Failed, Ready, exit_reason
+from isoserve.engine.messages import Event, Failed, Ready
+from isoserve.engine.process import EngineProcess, exit_reason
 from isoserve.errors import SetupError
 
 HEADER_BYTES = 8

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from isoserve.config import Config, LoraModule, served_names
-from isoserve.engine.process import AdapterLoaded, LoadAdapter, UnloadAdapter
+from isoserve.engine.messages import AdapterLoaded, LoadAdapter, UnloadAdapter
 from isoserve.errors import RequestError, SetupError
 from isoserve.server.job import ApiError
 from isoserve.server.replica import Replica

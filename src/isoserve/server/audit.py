@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from isoserve.config import Config, served_names
-from isoserve.engine.process import Abort, Add
+from isoserve.engine.messages import Abort, Add
 from isoserve.request import Output, Request, Stats
 from isoserve.server.adapters import Adapter, Adapters
 from isoserve.server.replica import Replica

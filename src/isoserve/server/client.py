@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from isoserve.config import Config
-from isoserve.engine.process import Abort, AdapterLoaded, Add, Reset, ResetDone, Result, SetVocabulary
+from isoserve.engine.messages import Abort, AdapterLoaded, Add, Reset, ResetDone, Result, SetVocabulary
 from isoserve.errors import SetupError
 from isoserve.request import EngineInfo, Output, Request, Stats, Vocabulary
 from isoserve.server.adapters import Adapter, Adapters

@@ -9,7 +9,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from isoserve.config import Config
-from isoserve.engine.process import Pulse, replica_config
+from isoserve.engine.messages import Pulse
+from isoserve.engine.process import replica_config
 from isoserve.engine.relay import HEADER_BYTES, framed, relay
 from isoserve.parallel.cluster import Cluster, Placement
 from isoserve.parallel.doors import dial

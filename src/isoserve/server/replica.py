@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from isoserve.config import Config
-from isoserve.engine.process import AdapterLoaded, Command, Result
+from isoserve.engine.messages import AdapterLoaded, Command, Result
 from isoserve.errors import SetupError
 from isoserve.request import EngineInfo
 from isoserve.server.job import Choice

@@ -20,6 +20,7 @@ from isoserve.server.connections import Connection, HttpServer, allow_connection
 from isoserve.server.listener import cannot_listen
 from isoserve.server.service import Service
 from isoserve.server.startup import engines_for, running
+from isoserve.server.summary import summary
 from isoserve.server.supervisor import Engines
 from isoserve.text.model_text import ModelText
 
@@ -71,13 +72,8 @@ async def _listen(service: Service, listener: socket.socket, text: ModelText) ->
             listener.listen(options.backlog)
         except OSError as error:
             raise cannot_listen(server, error) from error
-        logger.info(
-            "%s in %s: %d MiB of weights, up to %d MiB of cache, %d tokens of context, %d threads on %s.",
-            *(config.model, info.dtype, info.weight_bytes >> 20, info.cache_bytes >> 20),
-            *(info.max_model_len, info.threads, info.instruction_set),
-        )
-        if config.data_parallel_size > 1:
-            logger.info("That is the first of %d replicas.", config.data_parallel_size)
+        for line in summary(config, info):
+            logger.info("%s", line)
         if text.defaults:
             logger.info("Sampling defaults from the generation config: %s.", text.defaults)
         if server.allow_runtime_lora_updating:

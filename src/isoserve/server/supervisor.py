@@ -11,17 +11,8 @@ import msgspec
 import zmq
 
 from isoserve.config import Config
-from isoserve.engine.process import (
-    Command,
-    EngineProcess,
-    Event,
-    Failed,
-    Pulse,
-    Ready,
-    Result,
-    exit_reason,
-    replica_config,
-)
+from isoserve.engine.messages import Command, Event, Failed, Pulse, Ready, Result
+from isoserve.engine.process import EngineProcess, exit_reason, replica_config
 from isoserve.errors import SetupError
 from isoserve.request import EngineInfo
 

@@ -16,7 +16,8 @@ from isoserve.cli.run_batch.lines import Line
 from isoserve.cli.run_batch.service import for_batch
 from isoserve.cli.verify.answers import Answer, Failure, Json, read_answers
 from isoserve.config import Config
-from isoserve.engine.process import Result, Stepped, first_engines
+from isoserve.engine.messages import Result, Stepped
+from isoserve.engine.process import first_engines
 from isoserve.errors import SetupError
 from isoserve.request import Stats
 from isoserve.server.app import create_app

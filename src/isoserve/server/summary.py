@@ -1,0 +1,20 @@
+"""What a server says of itself as it starts."""
+
+from isoserve.config import PAGE_SIZE, Config
+from isoserve.engine.sizing import show_bytes
+from isoserve.request import EngineInfo
+
+
+def summary(config: Config, info: EngineInfo) -> list[str]:
+    format = f"{info.dtype} with {config.quantization}" if config.quantization else info.dtype
+    counts = (config.data_parallel_size, "replica"), (config.tensor_parallel_size, "rank")
+    layout = "".join(f"{count} {name}s, each with " for count, name in counts if count > 1)
+    threads = info.threads // config.tensor_parallel_size
+    each = " for each replica" if config.data_parallel_size > 1 else ""
+    return [
+        f"Model: {config.model} in {format}, with {info.max_model_len:,} tokens of context.",
+        f"Arithmetic: {info.arithmetic}; the fingerprint is {info.fingerprint}.",
+        f"Compute: {layout}{threads} thread{'s' * (threads != 1)} on {info.instruction_set}.",
+        f"Memory{each}: {show_bytes(info.weight_bytes)} of weights, and up to {show_bytes(info.cache_bytes)} "
+        f"of cache, which holds {info.pages * PAGE_SIZE:,} tokens.",
+    ]
