@@ -1,4 +1,7 @@
-"""An LLM engine that gives one request one answer, bit for bit."""
+"""An LLM engine that gives one request one answer, bit for bit.
+
+The names in `__all__` are the public API, which every later release keeps working.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,6 +11,7 @@ if TYPE_CHECKING:
     from isoserve.llm import LLM, TextPrompt, TokensPrompt
     from isoserve.lora.request import LoRARequest
     from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
+    from isoserve.parallel.crew import RankError
     from isoserve.sampling_params import (
         GuidedDecodingParams,
         RepetitionDetectionParams,
@@ -23,6 +27,7 @@ __all__ = [
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "RankError",
     "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
@@ -37,7 +42,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every process imports this package first, so each name loads only when it is used.
     if name in __all__:
-        for module in ("errors", "sampling_params", "lora.request", "outputs", "llm"):
+        for module in ("errors", "sampling_params", "lora.request", "outputs", "llm", "parallel.crew"):
             if value := getattr(import_module(f"isoserve.{module}"), name, None):
                 return value
     raise AttributeError(f"module 'isoserve' has no attribute {name!r}")
