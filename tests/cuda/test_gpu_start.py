@@ -47,7 +47,8 @@ def test_a_gpu_is_taken_or_refused_by_name(machine, monkeypatch, caplog):
     machine((9, 0), (9, 0))
     assert (chosen(), chosen(seat=(1, 2)), chosen(device="cpu")) == ("cuda", "cuda", "cpu")
     with pytest.raises(SetupError, match=r"needs 4 GPUs.* 2 can be seen"):
-        chosen(seat=(0, 4))
+        chosen(device="cuda", seat=(0, 4))
+    assert chosen(seat=(0, 4)) == "cpu" and "needs 4 GPUs" in caplog.text
     with pytest.raises(SetupError, match="ray can't place GPUs"):
         chosen(device="cuda", distributed_executor_backend="ray")
     machine((7, 5))
@@ -128,3 +129,16 @@ def test_products_and_attention_compile_for_tensor_cores(tmp_path):
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     said = subprocess.check_output([*command, "--only", "product", "attend"], env=environment, text=True)
     assert said.count("mma") == 2 and "2 kernels compiled, 0 with faults" in said
+
+
+@needs_triton
+def test_experts_weights_share_a_slab_and_stay_apart():
+    import torch
+
+    from isoserve.backends.cuda.device import Device
+
+    device = Device(torch.device("cpu"), processors=1, shared_bytes=0, wgmma=False)
+    first, second = (device.lasting(1001, 1003, dtype=torch.bfloat16) for _ in range(2))
+    first += 1
+    assert second.data_ptr() - first.data_ptr() == -(-first.nbytes // 512) * 512
+    assert second.shape == (1001, 1003) and not second.any()

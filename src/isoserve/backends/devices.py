@@ -40,7 +40,12 @@ def _obstacle(config: Config) -> str | None:
         return f"PyTorch {torch.__version__} is built without CUDA; install a build that has it"
     if not torch.cuda.is_available():
         return "PyTorch finds no NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    for index in range(min(config.seat[1], torch.cuda.device_count())):
+    if (count := torch.cuda.device_count()) < config.seat[1]:
+        return (
+            f"the layout needs {config.seat[1]} GPUs, one for each rank of each replica, and {count} can be "
+            "seen; lower --tensor-parallel-size or --data-parallel-size"
+        )
+    for index in range(config.seat[1]):
         if torch.cuda.get_device_capability(index) < _OLDEST:
             return f"the {torch.cuda.get_device_name(index)} is older than sm_80; use an A100 or a later GPU"
     return None
@@ -55,12 +60,4 @@ def resolved(config: Config) -> Config:
             raise SetupError(f"Can't use --device cuda, as {obstacle}, or use --device cpu.")
         logger.warning("Using the CPU though this machine has a GPU, as %s.", obstacle)
         return msgspec.structs.replace(config, device="cpu")
-    if not interpreted():
-        import torch
-
-        if (count := torch.cuda.device_count()) < config.seat[1]:
-            raise SetupError(
-                f"The layout needs {config.seat[1]} GPUs, one for each rank of each replica, and {count} "
-                "can be seen; lower --tensor-parallel-size or --data-parallel-size, or use --device cpu."
-            )
     return msgspec.structs.replace(config, device="cuda")

@@ -5,7 +5,6 @@ import mmap
 import os
 import socket
 import threading
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -78,20 +77,28 @@ class Nccl(_Group):
 
         # Left alone, it would listen on the machine's outer interface.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        torch.cuda.set_device(gpu)
+        # NCCL would wait for ever for a rank whose GPU is full or taken.
+        ready = b""
+        try:
+            torch.cuda.set_device(gpu)
+            sent, received = (torch.zeros(ranks, dtype=torch.int32, device=f"cuda:{gpu}") for _ in range(2))
+            ready = b"yes"
+        finally:
+            store.set(f"gpu {rank}", ready or b"no")
+        if unready := [peer for peer in range(ranks) if store.get(f"gpu {peer}") != ready]:
+            raise RuntimeError(f"rank {unready[0]} can't use its GPU")
         nccl = _distributed().ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = PATIENCE
         self._group = nccl(store, rank, ranks, options)
         # It connects at its first use, which mustn't wait for a rank that is still loading.
-        sent, received = (torch.zeros(ranks, dtype=torch.int32, device=f"cuda:{gpu}") for _ in range(2))
         self.add_up(sent)
         self.exchange(sent, [1] * ranks, received, [1] * ranks)
         torch.cuda.synchronize()
 
     def abort(self) -> None:
-        # It blocks until the waiting step has ended. At exit there is no such step, and no thread may start.
-        with suppress(RuntimeError):
+        # It blocks until the waiting step has ended. At exit there is none, and a thread could crash Python.
+        if threading.main_thread().is_alive():
             threading.Thread(target=self._group.abort, daemon=True).start()
 
 

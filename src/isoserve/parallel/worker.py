@@ -107,7 +107,7 @@ def _main() -> None:
     if not logger.isEnabledFor(logging.DEBUG):
         # The first rank gives the same warnings.
         logger.setLevel(logging.ERROR)
-    channel = Channel(socket.socket(fileno=0))
+    channel, on_gpu = Channel(socket.socket(fileno=0)), False
     try:
         try:
             rank = _start(channel)
@@ -118,10 +118,12 @@ def _main() -> None:
             channel.send(encode(Failed(str(error))))
             channel.receive()
         else:
+            on_gpu = bool(rank.backend.gpu_memory())
             _serve(channel, rank)
-    except (EOFError, ConnectionError, RuntimeError):
-        # Another rank has gone, and the first one reports that.
-        logger.debug("A rank stops.", exc_info=True)
+    except (EOFError, ConnectionError, RuntimeError) as error:
+        # The first rank reports the loss of another. On a GPU, the error is more likely this one's own.
+        own = on_gpu and isinstance(error, RuntimeError)
+        logger.log(logging.ERROR if own else logging.DEBUG, "A rank stops.", exc_info=True)
         raise SystemExit(1) from None
 
 

@@ -48,7 +48,8 @@ def variants(program: CudaProgram, operation: Operation) -> Iterator[list[Work]]
 
 def _results(program: CudaProgram, operation: Operation) -> Iterator[torch.Tensor]:
     assert operation.varied
-    out = operation.varied.out
+    # Only the rows in use, since the cache has the memory by now. Experts have several for each token.
+    out = operation.varied.out[: _ROWS * max(1, len(operation.varied.out) // program.space.rows)]
     for works in variants(program, operation):
         out.zero_()
         for work in works:

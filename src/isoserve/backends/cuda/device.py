@@ -1,9 +1,10 @@
 """A GPU, or what stands in for one: Triton's interpreter, or PyTorch's meta device."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ Work = Callable[[], object]
 
 REGISTERS = 255
 """All that a thread can have. Unless it is offered them, ptxas may spill a few to fit in more blocks."""
+
+_SLAB_BYTES = 2**28
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "fp8": torch.uint8}
 
@@ -58,6 +61,8 @@ class Device:
     wgmma: bool
     # How many rows a program takes of work that goes row by row. The interpreter pays for each program.
     rows: int = 1
+    # What is left of the latest slab.
+    _spare: list[torch.Tensor] = field(default_factory=list, init=False, compare=False)
 
     @property
     def real(self) -> bool:
@@ -74,6 +79,17 @@ class Device:
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def lasting(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """Zeros for weights. PyTorch would round up each expert's, which adds up to gigabytes."""
+        size = math.prod(shape) * dtype.itemsize
+        if not 2**20 < size <= _SLAB_BYTES // 16:
+            return self.zeros(*shape, dtype=dtype)
+        if not self._spare or len(self._spare[0]) < size:
+            self._spare[:] = [self.zeros(_SLAB_BYTES, dtype=torch.uint8)]
+        slab = self._spare[0]
+        self._spare[0] = slab[blocks(size, 512) * 512 :]
+        return slab[:size].view(dtype).view(shape)
 
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
         # A copy, since PyTorch takes no read-only memory. It has few operations on uint16, too.

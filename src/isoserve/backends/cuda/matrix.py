@@ -72,11 +72,11 @@ def _runs(parts: Sequence[Stored]) -> Iterator[tuple[slice, Stored]]:
 
 def _allocate(device: Device, code: str, dtype: torch.dtype, rows: int, inputs: int, span: int) -> Matrix:
     if code == "plain":
-        return Matrix(code, dtype, inputs, inputs, device.zeros(rows, inputs, dtype=dtype))
+        return Matrix(code, dtype, inputs, inputs, device.lasting(rows, inputs, dtype=dtype))
     span = min(span or inputs, inputs)
-    codes = device.zeros(rows, blocks(inputs, 2 if code in ("int4", "table") else 1), dtype=torch.uint8)
+    codes = device.lasting(rows, blocks(inputs, 2 if code in ("int4", "table") else 1), dtype=torch.uint8)
     matrix = Matrix(code, dtype, inputs, span, codes)
-    matrix.scales = device.zeros(rows, blocks(inputs, span), dtype=torch.float32)
+    matrix.scales = device.lasting(rows, blocks(inputs, span), dtype=torch.float32)
     if code == "int4":
         matrix.zeros = device.zeros(*matrix.scales.shape, dtype=torch.uint8).fill_(INT4_ZERO)
     if code == "table":
