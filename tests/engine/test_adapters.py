@@ -224,3 +224,10 @@ def test_the_digest_is_of_what_decides_the_result(adapters, tmp_path):
     assert digest() == digest({"use_rslora": True, "lora_alpha": 2})
     changes = [({"lora_alpha": 9},), ({}, {f"{Q}.lora_A.weight": ones(16, 70)}), ()]
     assert len({digest(*each) for each in changes}) == 3
+
+
+def test_a_missing_adapter_is_a_refusal_and_so_no_audit_calls_it_a_mismatch(odd_model):
+    engine = start(odd_model, enable_lora=True)
+    engine.add(request(0, [1], adapter="gone"))
+    [output] = engine.step().outputs
+    assert output.finish_reason == "error" and output.refused

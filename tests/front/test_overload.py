@@ -20,9 +20,10 @@ from isoserve.config import Config, ServerConfig
 from isoserve.request import Logprobs, Output, Request, Sampling
 from isoserve.server import admission, connections, lanes
 from isoserve.server.admission import Queue, bounded
-from isoserve.server.connections import Connection, HttpServer
+from isoserve.server.connections import HttpConnection, HttpServer
+from isoserve.server.errors import ApiError
 from isoserve.server.generation import MAX_PROMPT_VALUES
-from isoserve.server.job import ApiError, Job
+from isoserve.server.job import Job
 from isoserve.text.reply import Reply
 
 DEFAULT = bounded(Config(model="m")).server
@@ -157,7 +158,9 @@ def plain(monkeypatch):
             await asyncio.sleep(0.01)
         await Response(bytes(2**25 if scope["path"] == "/big" else 1))(scope, receive, send)
 
-    options = uvicorn.Config(app, http=Connection, ws="none", lifespan="off", log_config=None, loop="uvloop")
+    options = uvicorn.Config(
+        app, http=HttpConnection, ws="none", lifespan="off", log_config=None, loop="uvloop"
+    )
     server = HttpServer(options, None)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -197,8 +200,18 @@ def test_stalled_clients_are_dropped_and_patient_ones_are_not(plain, monkeypatch
     plain.ended.result(20)
 
 
+def test_a_drain_waits_for_a_client_that_is_reading(plain, monkeypatch):
+    reader, size = plain.send(BIG), 0
+    monkeypatch.setattr(connections, "DRAIN_SECONDS", 0.5)
+    plain.should_exit = True
+    while data := reader.recv(2**18, socket.MSG_WAITALL):
+        size += len(data)
+        time.sleep(0.01)
+    assert size > 2**25
+
+
 def test_too_many_connections_get_a_503(plain, monkeypatch):
-    monkeypatch.setattr(Connection, "most", 1)
+    monkeypatch.setattr(HttpConnection, "most", 1)
     plain.send(SLOW)
     head = plain.send(SLOW, wait=False).recv(1000)
     assert head.startswith(b"HTTP/1.1 503") and b"retry-after: 1" in head

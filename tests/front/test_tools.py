@@ -13,7 +13,7 @@ from front.harness import HELLO, KEY, Server, wait_for
 from isoserve import LLM, RequestError, SamplingParams
 from isoserve.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from isoserve.server import store
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 from isoserve.server.messages import CountBody
 from isoserve.server.responses_input import ResponsesBody
 from toys import WIDE, toy_config, write_toy

@@ -248,7 +248,9 @@ def test_a_servers_fault_is_named(mock, verify, model, refuses, status, words):
 def test_only_logprobs_that_show_it_make_a_parting_drift_or_a_fault(first, second, verdict):
     tokens = [Token(None, *next(iter(top.items())), top) for top in (first, second)]
     a, b = (Answer({"text": token.text}, [token]) for token in tokens)
-    assert compare(a, b, 0.5).verdict is compare(b, a, 0.5).verdict is verdict
+    assert compare(a, b, 0.5, strict=False).verdict is compare(b, a, 0.5, strict=False).verdict is verdict
+    same = (a.tokens, a.scores) == (b.tokens, b.scores)
+    assert same or compare(a, b, 0.5).verdict is not Verdict.IDENTICAL
 
 
 def test_a_server_without_chats_that_breaks(mock, verify):

@@ -44,7 +44,7 @@ class Engine:
     def add(self, request: Request) -> None:
         adapter = self._adapters.find(request.adapter) if request.adapter else None
         if request.adapter and not adapter:
-            self._refusals.append(Output(request.id, finish_reason="error", error=_NO_ADAPTER))
+            self._refusals.append(Output(request.id, finish_reason="error", error=_NO_ADAPTER, refused=True))
         elif request.sampling.grammar is not None:
             assert self._compiler, "a grammar needs a vocabulary"
             self._compiling[request.id] = request, adapter, self._compiler.submit(request)

@@ -15,7 +15,6 @@ from isoserve.backends.shards import ALONE, Shard
 from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.models.base import Model, parse
-from isoserve.models.families import FAMILIES as FAMILIES
 from isoserve.models.families import family, text_part, unwrap
 from isoserve.weights.adapters import LowRank
 from isoserve.weights.checkpoint import INDEX, SINGLE, Checkpoint, RandomTensors, Tensors, weight_files

@@ -11,7 +11,7 @@ from functools import partial
 from isoserve.config import Config, LoraModule, served_names
 from isoserve.engine.messages import AdapterLoaded, LoadAdapter, UnloadAdapter
 from isoserve.errors import RequestError, SetupError
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 from isoserve.server.replica import Replica
 from isoserve.weights.adapters import locate_adapter
 

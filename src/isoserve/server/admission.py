@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from isoserve.config import Config, ServerConfig
-from isoserve.server.job import Job, Load, busy
+from isoserve.server.errors import busy
+from isoserve.server.job import Job, Load
 from isoserve.server.wire import SMALL_BODY
 
 # Twice what one request may hold, so that no single request shuts the others out.

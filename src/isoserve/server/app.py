@@ -21,10 +21,10 @@ from isoserve.errors import RequestError
 from isoserve.server import wire
 from isoserve.server.chat import ChatCompletion
 from isoserve.server.completions import Completion
+from isoserve.server.errors import ApiError, error_body, hung_up
 from isoserve.server.gate import Gate
-from isoserve.server.generation import encode, error_body
+from isoserve.server.generation import encode
 from isoserve.server.intake import Handler, Intake, Post
-from isoserve.server.job import ApiError, hung_up
 from isoserve.server.lora import load_adapter, unload_adapter
 from isoserve.server.messages import Message, count_tokens, error_of
 from isoserve.server.openapi import describe

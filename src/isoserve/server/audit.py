@@ -128,6 +128,11 @@ class Auditor:
         self._lull: asyncio.TimerHandle | None = None
 
     def add(self, audit: Audit) -> None:
+        # Audits can wait long, and would keep each adapter that is replaced meanwhile in every engine.
+        for each in list(self._waiting):
+            if each.adapter and self._adapters.named.get(each.adapter.module.name) is not each.adapter:
+                self._waiting.remove(each)
+                self._end(each, "skipped")
         if len(self._waiting) + len(self._running) >= MAX_AUDITS:
             self._replica.metrics.audited("skipped")
             return

@@ -16,7 +16,8 @@ from isoserve.errors import SetupError
 from isoserve.request import EngineInfo, Output, Request, Stats, Vocabulary
 from isoserve.server.adapters import Adapter, Adapters
 from isoserve.server.audit import Audit, Auditor, Trace, with_logprobs
-from isoserve.server.job import ApiError, Choice, Job
+from isoserve.server.errors import ApiError
+from isoserve.server.job import Choice, Job
 from isoserve.server.metrics import Metrics
 from isoserve.server.replica import Replica
 from isoserve.server.router import Router

@@ -11,8 +11,7 @@ import uvicorn
 from starlette.responses import Response
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from isoserve.server.generation import error_body
-from isoserve.server.job import busy
+from isoserve.server.errors import busy, error_body
 
 logger = logging.getLogger("isoserve")
 
@@ -20,7 +19,7 @@ MAX_HEAD_BYTES = 2**16
 MAX_CONNECTIONS = 2**16
 # A new engine needs some files of its own.
 _SPARE_FILES = 256
-# How long a client may keep the server waiting: with no byte moved, and in all once it is draining.
+# How long a client may keep the server waiting: with no byte moved, and once it is draining.
 STALL_SECONDS, DRAIN_SECONDS = 120, 5
 _TICK = 1.0
 
@@ -43,7 +42,7 @@ def allow_connections() -> int:
     return max(soft - _SPARE_FILES, soft // 2) if 0 <= soft < wanted else MAX_CONNECTIONS
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     most = MAX_CONNECTIONS
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +51,7 @@ class Connection(HttpToolsProtocol):
             self.app = _FULL
         # Bytes since the parser last gave up a head or a piece of a body. It has no limit of its own.
         self._unparsed = 0
-        self._moves, self._seen = 0, (0, 0)
+        self._moves, self._seen, self._resumed = 0, (0, 0), False
         self._stalled = self._draining = 0.0
 
     def data_received(self, data: bytes) -> None:
@@ -79,7 +78,7 @@ class Connection(HttpToolsProtocol):
         super().send_400_response(too_long if self._unparsed > MAX_HEAD_BYTES else msg)
 
     def resume_writing(self) -> None:
-        self._moves += 1
+        self._moves, self._resumed = self._moves + 1, True
         super().resume_writing()
 
     def tick(self, draining: bool) -> None:
@@ -88,8 +87,12 @@ class Connection(HttpToolsProtocol):
         answering = self.pipeline or (cycle and not cycle.more_body and not cycle.response_complete)
         waiting = unsent or not answering
         self._stalled = self._stalled + _TICK if waiting and self._seen == (self._moves, unsent) else 0
-        self._seen = self._moves, unsent
-        self._draining += _TICK if waiting and draining else 0
+        # A reply has an end, so a drain can wait for whoever is reading one.
+        if unsent and (self._resumed or unsent != self._seen[1]):
+            self._draining = 0
+        elif waiting and draining:
+            self._draining += _TICK
+        self._seen, self._resumed = (self._moves, unsent), False
         # A kept connection's own timer may be set to more.
         kept = self.timeout_keep_alive_task and not unsent
         if (self._stalled >= STALL_SECONDS and not kept) or self._draining >= DRAIN_SECONDS:
@@ -123,5 +126,5 @@ class HttpServer(uvicorn.Server):
         while True:
             await asyncio.sleep(_TICK)
             for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
+                assert isinstance(connection, HttpConnection)
                 connection.tick(self.should_exit)

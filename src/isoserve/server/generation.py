@@ -18,8 +18,9 @@ from isoserve.errors import RequestError
 from isoserve.request import Logprobs, Sampling
 from isoserve.sampling_params import MAX_LISTED, SamplingParams, check_integer
 from isoserve.server import wire
+from isoserve.server.errors import ApiError, error_body, hung_up
 from isoserve.server.formats import read_format
-from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, ApiError, Choice, Job, hung_up
+from isoserve.server.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, Choice, Job
 from isoserve.server.lanes import disconnected
 from isoserve.server.service import Service
 from isoserve.server.wire import GenerationBody, StreamOptions
@@ -48,12 +49,6 @@ _MANY = 128
 
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
-
-def error_body(error: ApiError) -> bytes:
-    return encode(
-        {"error": {"message": str(error), "type": error.kind, "param": error.param, "code": error.status}}
-    )
 
 
 class Generation(ABC):

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from isoserve.errors import RequestError
 from isoserve.server import wire
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 from isoserve.server.lanes import Lane
 from isoserve.server.service import Service
 from isoserve.text.places import Move, Place, run_in

@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from isoserve.server.errors import ApiError
 from isoserve.text.reply import Reply
 
 # Replies keep their logprobs until their request ends, at about 100 bytes each.
@@ -15,23 +16,6 @@ TOO_MANY_LOGPROBS = (
 )
 # The most tokens and logprobs that a stream takes at a time.
 _SLICE = 2000
-HUNG_UP = 499
-
-
-class ApiError(Exception):
-    """An error reply with another status than a bad value's."""
-
-    def __init__(self, status: int, kind: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.kind, self.param = status, kind, param
-
-
-def busy(reason: str) -> ApiError:
-    return ApiError(503, "Service Unavailable", f"{reason}; try again shortly.")
-
-
-def hung_up() -> ApiError:
-    return ApiError(HUNG_UP, "BadRequestError", "The client closed the connection.")
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 from starlette.types import Receive
 
 from isoserve.config import ServerConfig
-from isoserve.server.job import busy, hung_up
+from isoserve.server.errors import busy, hung_up
 from isoserve.text.children import PROCESSES
 
 T = TypeVar("T")

@@ -23,6 +23,8 @@ def bind(config: ServerConfig) -> Iterator[socket.socket]:
                 stack.callback(Path(config.uds).unlink, missing_ok=True)
             else:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                # With megabytes waiting in the system's buffer, a slow reader would look like a stalled one.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**16)
                 listener.bind((config.host.strip("[]"), config.port))
         except (OSError, TypeError, ValueError) as error:
             raise cannot_listen(config, error) from error

@@ -12,8 +12,8 @@ from isoserve.sampling_params import brief
 from isoserve.server import wire
 from isoserve.server.blocks import Block, BlockReply, refuse_chat_fields
 from isoserve.server.chat import offer_tools
+from isoserve.server.errors import ApiError
 from isoserve.server.generation import Json, encode
-from isoserve.server.job import ApiError
 from isoserve.server.service import Service
 from isoserve.server.tokenize import json_response, tokens_of
 from isoserve.text.calls import decode

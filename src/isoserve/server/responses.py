@@ -13,8 +13,9 @@ from starlette.types import Message, Receive, Scope, Send
 from isoserve.errors import RequestError
 from isoserve.server import wire
 from isoserve.server.blocks import Block, BlockReply
+from isoserve.server.errors import HUNG_UP, ApiError, busy
 from isoserve.server.generation import Json, encode
-from isoserve.server.job import HUNG_UP, ApiError, Job, busy
+from isoserve.server.job import Job
 from isoserve.server.responses_input import Item, ResponsesBody, as_chat, as_messages
 from isoserve.server.service import Service
 from isoserve.server.store import MAX_RUNNING, NEEDS_STORE, Kept, Running, Store

@@ -16,7 +16,7 @@ from isoserve.engine.process import EngineProcess
 from isoserve.errors import SetupError
 from isoserve.server.admission import bounded
 from isoserve.server.app import create_app
-from isoserve.server.connections import Connection, HttpServer, allow_connections
+from isoserve.server.connections import HttpConnection, HttpServer, allow_connections
 from isoserve.server.listener import cannot_listen
 from isoserve.server.service import Service
 from isoserve.server.startup import engines_for, running
@@ -30,7 +30,7 @@ logger = logging.getLogger("isoserve")
 def run(config: Config, listener: socket.socket, loading: list[EngineProcess]) -> None:
     _check_tls(config.server)
     config = bounded(config)
-    Connection.most = allow_connections()
+    HttpConnection.most = allow_connections()
     # While a thread prepares a request, a stream waits this long after each of its system calls.
     sys.setswitchinterval(0.001)
     engines = engines_for(config, loading)
@@ -56,7 +56,7 @@ async def _listen(service: Service, listener: socket.socket, text: ModelText) ->
     try:
         options = uvicorn.Config(
             create_app(service),
-            http=Connection,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -9,8 +9,8 @@ from isoserve.errors import RequestError
 from isoserve.server.adapters import Adapter
 from isoserve.server.admission import Queue
 from isoserve.server.client import EngineClient
+from isoserve.server.errors import ApiError
 from isoserve.server.grammars import Grammars
-from isoserve.server.job import ApiError
 from isoserve.server.metrics import Metrics
 from isoserve.server.wire import SMALL_BODY, Body, Conversation
 from isoserve.text.places import Place, need

@@ -7,7 +7,7 @@ from isoserve.config import Config, served_names
 from isoserve.engine.process import EngineProcess
 from isoserve.errors import RequestError, SetupError
 from isoserve.server.client import EngineClient
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 from isoserve.server.metrics import Metrics
 from isoserve.server.service import Service
 from isoserve.server.supervisor import Engines, LocalEngines

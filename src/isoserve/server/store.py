@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from isoserve.errors import RequestError
 from isoserve.sampling_params import brief
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 
 MAX_KEPT = 10_000
 MAX_KEPT_BYTES = 256 * 2**20

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from isoserve.errors import RequestError
 from isoserve.nesting import MAX_DEPTH, deeper_than
 from isoserve.sampling_params import SamplingParams
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 
 logger = logging.getLogger("isoserve")
 

@@ -14,7 +14,7 @@ from isoserve.cli.run_batch.lines import MAX_LENGTH, Line
 from isoserve.cli.run_batch.results import Result
 from isoserve.errors import SetupError
 from isoserve.server import wire
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError, error_body
 
 logger = logging.getLogger("isoserve")
 
@@ -39,9 +39,7 @@ class Answerer:
             custom_id = fields["custom_id"]
             status, reply = await self._post(*self._request(line, fields))
         except ApiError as error:
-            status = error.status
-            reason = {"message": str(error), "type": error.kind, "param": error.param, "code": status}
-            reply = msgspec.json.encode({"error": reason})
+            status, reply = error.status, error_body(error)
         if status == 503:
             # That says nothing about this line, so it must not become its result.
             raise SetupError("No engine will start; see the log, then run the same command to resume.")

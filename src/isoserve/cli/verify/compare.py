@@ -41,11 +41,18 @@ class Finding(NamedTuple):
         return list(Verdict).index(self.verdict), self.shift
 
 
-def compare(a: Answer, b: Answer, tolerance: float, others: Mapping[str, Answer] | None = None) -> Finding:
-    """`others` are the answers to other requests, by name, which `b` must not be."""
+def compare(
+    a: Answer, b: Answer, tolerance: float, others: Mapping[str, Answer] | None = None, *, strict: bool = True
+) -> Finding:
+    """`others` are the answers to other requests, by name, which `b` must not be.
+
+    Two servers may report more or less, and spell tokens differently. One server must be `strict`ly alike.
+    """
     if (a.output, a.tokens, a.scores, a.prompt_ids) == (b.output, b.tokens, b.scores, b.prompt_ids):
         return _prompts(a, b) or Finding()
     finding = _replies(a, b, tolerance)
+    if strict and finding.verdict is Verdict.IDENTICAL and (a.tokens, a.scores) != (b.tokens, b.scores):
+        finding = Finding(Verdict.UNEXPLAINED, "some logprobs are missing, or belong to other tokens")
     # Similar questions may get the same words, so those count only if they are wrong from the start.
     text = b.output["text"]
     suspect = finding.verdict.status > Verdict.DRIFT.status

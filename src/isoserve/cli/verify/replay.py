@@ -12,7 +12,7 @@ from isoserve.cli.verify.report import moved, print_table, progress
 from isoserve.cli.verify.server import Server, logprob_fields
 from isoserve.errors import SetupError
 from isoserve.server import wire
-from isoserve.server.job import ApiError
+from isoserve.server.errors import ApiError
 
 
 class _Request(NamedTuple):
@@ -95,7 +95,7 @@ def _judge(a: list[Answer] | Failure, b: list[Answer] | Failure, tolerance: floa
         return Finding(Verdict.FAILED, "; ".join(str(each) for each in (a, b) if isinstance(each, Failure)))
     if len(a) != len(b):
         return Finding(Verdict.UNEXPLAINED, f"{len(a)} choices against {len(b)}")
-    findings = (compare(x, y, tolerance) for x, y in zip(a, b, strict=True))
+    findings = (compare(x, y, tolerance, strict=False) for x, y in zip(a, b, strict=True))
     return max(findings, key=lambda finding: finding.severity)
 
 
