@@ -1,10 +1,12 @@
-"""What sampling, speculation, long prompts and crowds cost, and how soon and how small the server starts."""
+"""What sampling, speculation, long prompts, crowds and audits cost, and what it takes to start a server."""
 
 import argparse
 import codeop
 import itertools
 import json
 import random
+import re
+import signal
 import statistics
 import sys
 import time
@@ -149,6 +151,32 @@ def crowd(options: argparse.Namespace) -> dict[str, Any]:
         return {"160 clients against 16": versus(timed(16), timed(160), 3)}
 
 
+def audits(options: argparse.Namespace) -> dict[str, Any]:
+    """16 clients behind one prefix, so that an audit has nine times its request's rows to compute."""
+    prefix, rows, passed = ids(256), {}, {}
+
+    def metric(server: Server, name: str) -> float:
+        with urllib.request.urlopen(f"{server.url}/metrics") as reply:
+            return sum(float(line.split()[-1]) for line in reply if re.match(name.encode(), line))
+
+    def timed(server: Server) -> float:
+        # Suspended between its turns, since audits would use the lull and slow the other server.
+        server.send(signal.SIGCONT)
+        start = time.perf_counter()
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda _: list(stream(server, prefix + ids(16), 16)), range(96)))
+        seconds = time.perf_counter() - start
+        rows[server] = metric(server, "vllm:iteration_tokens_total_sum")
+        passed[server] = metric(server, 'isoserve:audits_total.*"equal"')
+        server.send(signal.SIGSTOP)
+        return 96 * 16 / seconds
+
+    flags = options.model, "--spec-method", "none"
+    with isoserve(*flags) as off, isoserve(*flags, "--audit-rate", "0.01") as on:
+        speeds = versus(lambda: timed(off), lambda: timed(on), 9)
+    return speeds | {"rows": round(rows[on] / rows[off], 4), "audits": passed[on]}
+
+
 def scheduler(_: argparse.Namespace) -> dict[str, Any]:
     """Microseconds for a step of 16 streams, with no model, once this many prompts have come and gone."""
     results = {}
@@ -173,7 +201,9 @@ def scheduler(_: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start_up, sampling, speculation, pause, crowd, scheduler)}
+    parts = {
+        part.__name__: part for part in (start_up, sampling, speculation, pause, crowd, audits, scheduler)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--draft", help="speculate with this model, in place of n-grams")
