@@ -10,11 +10,12 @@ def summary(config: Config, info: EngineInfo) -> list[str]:
     counts = (config.data_parallel_size, "replica"), (config.tensor_parallel_size, "rank")
     layout = "".join(f"{count} {name}s, each with " for count, name in counts if count > 1)
     threads = info.threads // config.tensor_parallel_size
+    on_cpu = f"{threads} thread{'s' * (threads != 1)} on " if info.arithmetic.startswith("cpu") else ""
     each = " for each replica" if config.data_parallel_size > 1 else ""
     return [
         f"Model: {config.model} in {format}, with {info.max_model_len:,} tokens of context.",
         f"Arithmetic: {info.arithmetic}; the fingerprint is {info.fingerprint}.",
-        f"Compute: {layout}{threads} thread{'s' * (threads != 1)} on {info.instruction_set}.",
+        f"Compute: {layout}{on_cpu}{info.instruction_set}.",
         f"Memory{each}: {show_bytes(info.weight_bytes)} of weights, and up to {show_bytes(info.cache_bytes)} "
         f"of cache, which holds {info.pages * PAGE_SIZE:,} tokens.",
     ]

@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through Triton. docs/gpu.md defines the arithmetic."""
+"""NVIDIA GPUs, through Triton. docs/reference/gpu.md defines the arithmetic."""
