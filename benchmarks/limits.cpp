@@ -34,17 +34,20 @@ int main(int, char** arguments) {
   double reading = shortest(pool, [&](int task) {
     const char* at = memory.data() + task * kStreams * stream_bytes;
     U seen = {};
-    for (const char* end = at + stream_bytes; at < end; at += kVectorBytes)
-  UNROLL for (size_t s = 0; s < kStreams; ++s) seen |= load<U>(at + s * stream_bytes);
+    for (const char* end = at + stream_bytes; at < end; at += kVectorBytes) UNROLL
+      for (size_t s = 0; s < kStreams; ++s) seen |= load<U>(at + s * stream_bytes);
     return F(seen);
   });
 
   constexpr int kChains = 2 * kTileRows, kLinks = 10'000'000;
   double computing = shortest(pool, [&](int) {
     F sums[kChains] = {}, factor = load<F>(memory.data()) + 0.001f, all = {};
-    UNROLL for (F& sum : sums) sum = factor + float(&sum - sums);
-    for (int link = 0; link < kLinks; ++link) UNROLL for (F& sum : sums) sum = fma(factor, factor, sum), pin(sum);
-    UNROLL for (F sum : sums) all += sum;
+    UNROLL for (F& sum : sums)
+      sum = factor + float(&sum - sums);
+    for (int link = 0; link < kLinks; ++link) UNROLL
+      for (F& sum : sums) sum = fma(factor, factor, sum), pin(sum);
+    UNROLL for (F sum : sums)
+      all += sum;
     return all;
   });
   printf("%g %g\n", bytes / reading, 2.0 * kLanes * kChains * kLinks * pool.threads() / computing);

@@ -1,6 +1,7 @@
 """SmolLM2-135M: exact against its own cold run, and right against transformers."""
 
 import inspect
+import os
 import textwrap
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from driver import INSTRUCTION_SETS, cold, request, run, start
 from isoserve.config import Speculation
 
+LENGTH = 4000 if os.environ.get("ISOSERVE_LONG") else 2000
 QUESTIONS = [
     "Name the planets.",
     "List five primes.",
@@ -25,8 +27,8 @@ def tokenizer(real_model):
 
 @pytest.fixture(scope="module")
 def text(tokenizer):
-    """4,000 tokens of prose and code that every Python has."""
-    return tokenizer.encode(inspect.getsource(textwrap) + inspect.getdoc(inspect))[:4000]
+    """Prose and code that every Python has."""
+    return tokenizer.encode(inspect.getsource(textwrap) + inspect.getdoc(inspect))[:LENGTH]
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +114,7 @@ def theirs(name, dtype, text):
 
 @pytest.fixture(scope="module")
 def reference(real_model, text):
-    assert len(text) == 4000
+    assert len(text) == LENGTH
     return theirs(real_model, torch.float32, text)
 
 
