@@ -125,6 +125,8 @@ class Auditor:
         self._running: dict[int, Audit] = {}
         self._credit = 0.0
         self._steps_waited = 0
+        # The last audit that began in a lull. It stops if the lull does.
+        self._unpaid = 0
         self._lull: asyncio.TimerHandle | None = None
 
     def add(self, audit: Audit) -> None:
@@ -161,7 +163,7 @@ class Auditor:
         earned = _ALLOWANCE * self._config.server.audit_rate * stats.rows
         self._credit = min(self._credit + earned, self._replica.info.max_model_len)
         self._steps_waited = self._steps_waited + 1 if stats.waiting else 0
-        if self._steps_waited >= _PATIENCE:
+        if self._steps_waited >= _PATIENCE or (self._unpaid in self._running and self._replica.choices):
             self.give_way()
         while self._waiting and self._credit >= self._waiting[0].rows and not stats.waiting:
             self._credit -= self._waiting[0].rows
@@ -185,13 +187,14 @@ class Auditor:
 
     def _use_lull(self) -> None:
         if self._waiting and self._replica.healthy and not self._replica.choices:
-            self._start()
+            self._unpaid = self._start()
 
-    def _start(self) -> None:
+    def _start(self) -> int:
         id = next(self._ids)
         audit = self._running[id] = self._waiting.popleft()
         audit.again = Trace()
         self._replica.send(Add([audit.to_send(id)]))
+        return id
 
     def _end(self, audit: Audit, result: str) -> None:
         self._replica.metrics.audited(result)
