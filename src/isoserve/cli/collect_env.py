@@ -25,7 +25,7 @@ _FEATURES = """avx2 fma f16c avx_vnni avx512f avx512bw avx512vl avx512_vnni avx5
 # A value is shown only if it is a number, a list of numbers or one of these words.
 _PLAIN = re.compile(
     r"[0-9,| -]{0,200}|true|false|on|off|yes|no|auto|all|nobind|debug|info|warn|warning|error|critical|trace"
-    r"|portable|avx2|avx512|avx512bf16|neon|gloo|nccl",
+    r"|portable|avx2|avx512|avx512vnni|avx512bf16|neon|gloo|nccl",
     re.IGNORECASE,
 )
 _SHOWN = """ISOSERVE_ISA ISOSERVE_COMPRESS ISOSERVE_COLLECTIVES VLLM_CPU_KVCACHE_SPACE
