@@ -192,6 +192,8 @@ def test_replies_that_hold_no_whole_call(server):
     assert (message["tool_calls"], finish) == ([], "stop") and "Weather" in message["content"]
     message, _ = reply(max_tokens=3)
     assert message["reasoning"] and message["content"] is None
+    message, finish = reply(stop="!!", logit_bias={byte_backend().token_to_id("!"): 100}, **say("Hi"))
+    assert (message["content"], finish) == (None, "stop")
     message, _ = reply(include_reasoning=False, thinking_token_budget=3, **say("Hi"))
     assert (message["reasoning"], message["content"]) == (None, "Hi")
 
@@ -337,14 +339,16 @@ def test_a_tool_loop_with_the_anthropic_client(server, claude):
         {"role": "assistant", "content": whole.content},
         {"role": "user", "content": [result]},
     ]
+    # The call's id is random, and so the thinking after it. Its six bytes are too few to spell this stop.
+    stop = "! Very cold"
     final = claude.messages.create(
         **chat,
         messages=messages,
         max_tokens=99,
-        stop_sequences=["!"],
-        extra_body=say("Cold! Very") | {"seed": 3},
+        stop_sequences=[stop],
+        extra_body=say("Cold! Very cold indeed") | {"seed": 3},
     )
-    assert (final.content[-1].text, final.stop_reason, final.stop_sequence) == ("Cold", "stop_sequence", "!")
+    assert (final.content[-1].text, final.stop_reason, final.stop_sequence) == ("Cold", "stop_sequence", stop)
     assert last_prompt(server).startswith("tool Weather;system:Be brief;user:Hello;assistant:(")
     assert last_prompt(server).endswith(f"tool{call.id}:Snow;assistant:")
 
