@@ -7,6 +7,8 @@ import pytest
 
 from driver import all_scores, start
 from formats.fixtures import FIXTURES, digest, library_digests, model_folder, plain_config, read_matrices
+from isoserve.backends.cpu.backend import CpuBackend
+from isoserve.backends.stored import Array, Quantized, warn_of_widening
 from isoserve.errors import SetupError
 from isoserve.weights.checkpoint import Checkpoint
 from toys import tokens, toy_weights, write_toy
@@ -52,3 +54,21 @@ def test_an_fp8_weight_that_is_no_number(code, tmp_path):
     entry.file.write_bytes(data)
     with pytest.raises(SetupError, match=r"down_proj.*not a number"):
         start(str(model))
+
+
+@pytest.mark.parametrize(
+    ("spans", "reason"), [((32, 32), None), ((32, 64), "differ in format"), ((16, 16), "runs of 32 inputs")]
+)
+def test_a_stack_that_no_kernel_takes_is_widened_with_a_warning(spans, reason, caplog):
+    def size(parts):
+        return CpuBackend("portable", 1).linear(parts, "float32", bias=None, gated=False).bytes
+
+    codes = np.ones((32, 64), np.uint8)
+    parts = [
+        Quantized(code="int8", codes=codes, inputs=64, span=span, scales=np.ones((32, 64 // span), "f"))
+        for span in spans
+    ]
+    warn_of_widening.cache_clear()
+    widened = size(parts) == size([Array("float32", part.float32()) for part in parts])
+    assert (widened, len(caplog.messages)) == (bool(reason), bool(reason))
+    assert (reason or "") in caplog.text

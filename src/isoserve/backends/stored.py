@@ -1,10 +1,15 @@
 """Weights as a checkpoint holds them, on their way to a device."""
 
+import functools
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+logger = logging.getLogger("isoserve")
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Code = Literal["float8", "int8", "int4", "table"]
@@ -120,8 +125,19 @@ class Blank:
 Stored = Array | Quantized
 
 
-def coding(part: Stored | Blank) -> object:
-    """Parts can be stacked as they are only if this is equal."""
+@functools.cache
+def warn_of_widening(reason: str) -> None:
+    logger.warning("Some quantized weights are held unquantized: %s.", reason)
+
+
+def stackable(parts: Sequence[Stored | Blank]) -> bool:
+    """Whether they can run as one matrix as they are. It warns if they can't."""
+    if not (same := len({_coding(part) for part in parts}) == 1):
+        warn_of_widening("modules that run as one differ in format")
+    return same
+
+
+def _coding(part: Stored | Blank) -> object:
     if not isinstance(part, Quantized):
         return None
     tables = (None if x is None else x.tobytes() for x in (part.table, part.order))

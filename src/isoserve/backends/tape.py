@@ -3,16 +3,18 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Dtype, Norm, Routing
-from isoserve.backends.shards import Rows
+from isoserve.backends.shards import Rows, Shard, Split
+from isoserve.backends.stored import Blank, Stored
 
 Route = tuple[int, int, int]
 """A peer, a first column and a width."""
+Part = TypeVar("Part", bound=Stored | Blank)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,16 @@ class Share:
     gated: bool
     # The model's.
     dtype: Dtype = "bfloat16"
+
+    @classmethod
+    def cut(
+        cls, parts: Sequence[Part], shard: Shard, split: Split, gated: bool, dtype: Dtype = "bfloat16"
+    ) -> tuple[Self, list[Part]]:
+        """The share, as yet without its matrix, and the rows to make that from."""
+        sizes = [part.shape[0] for part in parts]
+        rows = shard.rows(sizes, split, gated)
+        own = [part.rows(run) for part, run in zip(parts, rows.slices, strict=True) if run.stop > run.start]
+        return cls(None, parts[0].shape[1], sizes, rows, gated, dtype), cast(list[Part], own)
 
     @property
     def bytes(self) -> int:

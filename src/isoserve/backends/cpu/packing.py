@@ -1,7 +1,6 @@
 """Chooses the native format for stored weights, and packs them."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,21 +10,11 @@ from numpy.typing import NDArray
 
 from isoserve.backends.base import Format
 from isoserve.backends.shards import Shard, Split
-from isoserve.backends.stored import NF4, NF4_SPAN, Array, Quantized, Stored, coding
+from isoserve.backends.stored import NF4, NF4_SPAN, Array, Quantized, Stored, stackable, warn_of_widening
 from isoserve.backends.tape import Share
 
-logger = logging.getLogger("isoserve")
 # Scales cover whole groups of this many inputs.
 _GROUP = 32
-
-
-@functools.cache
-def _warn_of_widening() -> None:
-    logger.warning(
-        "Some quantized weights are held unquantized: their scales don't cover runs of %d inputs, or "
-        "modules that run as one differ in format.",
-        _GROUP,
-    )
 
 
 def _span(part: Quantized) -> int:
@@ -33,6 +22,14 @@ def _span(part: Quantized) -> int:
     if part.span >= part.inputs:
         return -(-part.inputs // _GROUP)
     return 0 if part.span % _GROUP else part.span // _GROUP
+
+
+def _fits(part: Stored) -> bool:
+    """Whether a kernel can take its scales. It warns if none can."""
+    if isinstance(part, Quantized) and not _span(part):
+        warn_of_widening(f"their scales don't cover runs of {_GROUP} inputs")
+        return False
+    return True
 
 
 @functools.cache
@@ -67,16 +64,9 @@ class Packer:
         split: Split,
         exact: bool,
     ) -> Share:
-        first, sizes = parts[0], [part.shape[0] for part in parts]
-        empty = Share(None, first.shape[1], sizes, shard.rows(sizes, split, gate != "none"), gate != "none")
-        own = [
-            part.rows(rows)
-            for part, rows in zip(parts, empty.rows.slices, strict=True)
-            if rows.stop > rows.start
-        ]
+        empty, own = Share.cut(parts, shard, split, gate != "none")
         # Decided on the whole stack, so that every rank count computes in one format.
-        if len({coding(part) for part in parts}) > 1 or (isinstance(first, Quantized) and not _span(first)):
-            _warn_of_widening()
+        if not (stackable(parts) and _fits(parts[0])):
             own = [Array("float32", part.float32()) for part in own]
         if not own:
             return empty

@@ -27,14 +27,14 @@ from isoserve.backends.cuda.batch import Factors, Slots
 from isoserve.backends.cuda.check import settle
 from isoserve.backends.cuda.device import DTYPES, Device, allocating, blocks
 from isoserve.backends.cuda.kernels.product import FACTORS
-from isoserve.backends.cuda.matrix import upload, warn_of_widening
+from isoserve.backends.cuda.matrix import upload
 from isoserve.backends.cuda.program import CudaProgram, Traffic
 from isoserve.backends.cuda.step import SLICE_ROWS
 from isoserve.backends.cuda.tape import CudaTape
 from isoserve.backends.cuda.workspace import Workspace
 from isoserve.backends.recorder import Recorder
 from isoserve.backends.shards import ALONE, Shard, Split
-from isoserve.backends.stored import Blank, Stored, coding
+from isoserve.backends.stored import Blank, Stored, stackable
 from isoserve.backends.tape import Share
 
 # Queries, keys and values run as one matrix, and their factors are stacked.
@@ -92,14 +92,10 @@ class CudaBackend:
         dtype: Dtype = "bfloat16",
     ) -> Linear:
         self.device.enter()
-        sizes = [part.shape[0] for part in parts]
-        share = Share(None, parts[0].shape[1], sizes, self.shard.rows(sizes, split, gated), gated, dtype)
+        share, own = Share.cut(parts, self.shard, split, gated, dtype)
         # Decided on the whole stack, so that every rank count computes in one format.
-        if widens := len({coding(part) for part in parts}) > 1:
-            warn_of_widening()
-        if own := [
-            p.rows(rows) for p, rows in zip(parts, share.rows.slices, strict=True) if rows.stop > rows.start
-        ]:
+        widens = not stackable(parts)
+        if own:
             matrix = upload(self.device, own, format, dtype, widens)
             matrix.bias = None if bias is None else self.device.upload(share.own(bias))
             matrix.gate, matrix.number = activation if gated else "", self._matrices

@@ -1,7 +1,5 @@
 """Weights on the device, a row for each output. They get there a few rows at a time."""
 
-import functools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -13,7 +11,6 @@ from isoserve.backends.cuda.device import DTYPES, Device, blocks
 from isoserve.backends.cuda.quantize import INT4_ZERO, LAYOUTS, quantize
 from isoserve.backends.stored import NF4, Array, Blank, Quantized, Stored
 
-logger = logging.getLogger("isoserve")
 _WEIGHTS_AT_ONCE = 2**23
 
 
@@ -53,11 +50,6 @@ class Matrix:
         """Matrices of one kind run the same launch, on different addresses."""
         optional = self.order is None, self.bias is None
         return self.code, self.dtype, self.inputs, self.outputs, self.span, self.gate, *optional
-
-
-@functools.cache
-def warn_of_widening() -> None:
-    logger.warning("Some quantized weights are held unquantized: modules that run as one differ in format.")
 
 
 def _runs(parts: Sequence[Stored]) -> Iterator[tuple[slice, Stored]]:
