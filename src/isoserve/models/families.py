@@ -1,5 +1,6 @@
 """From a config to its family."""
 
+import functools
 import re
 from importlib import import_module
 from os.path import dirname
@@ -11,20 +12,6 @@ import msgspec
 from isoserve.errors import SetupError
 from isoserve.models.base import Model, parse
 
-
-def _find_families() -> dict[str, tuple[str, type[Model]]]:
-    found = {}
-    for file in iter_modules([dirname(__file__)]):
-        # That one imports this one.
-        if file.name != "source":
-            for each in vars(import_module(f"{__package__}.{file.name}")).values():
-                if isinstance(each, type) and "architecture" in (own := vars(each)):
-                    found[own["model_type"]] = own["architecture"], each
-    return dict(sorted(found.items()))
-
-
-FAMILIES = _find_families()
-"""By `model_type`: the architecture that generates text, and its class."""
 # Models that also see images: their architecture, and the usual type of their text part.
 _WRAPPERS = {
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
@@ -32,6 +19,17 @@ _WRAPPERS = {
 }
 # A wrapper's word on these counts before its text part's.
 _OUTER = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+
+
+@functools.cache
+def families() -> dict[str, tuple[str, type[Model]]]:
+    """By `model_type`: the architecture that generates text, and its class."""
+    found = {}
+    for file in iter_modules([dirname(__file__)]):
+        for each in vars(import_module(f"{__package__}.{file.name}")).values():
+            if isinstance(each, type) and "architecture" in (own := vars(each)):
+                found[own["model_type"]] = own["architecture"], each
+    return dict(sorted(found.items()))
 
 
 class _Kind(msgspec.Struct):
@@ -65,9 +63,9 @@ def unwrap(name: str) -> str | None:
 
 def family(fields: dict[str, Any]) -> type[Model]:
     kind = parse(fields, _Kind)
-    if kind.model_type not in FAMILIES:
-        supported = ", ".join([*FAMILIES, *_WRAPPERS])
+    if kind.model_type not in families():
+        supported = ", ".join([*families(), *_WRAPPERS])
         raise SetupError(f"Model type {kind.model_type!r} isn't supported; use one of {supported}.")
-    architecture, found = FAMILIES[kind.model_type]
+    architecture, found = families()[kind.model_type]
     _check(kind, architecture)
     return found
