@@ -102,3 +102,15 @@ def test_a_grammar_that_outgrows_its_limits_spoils_no_later_request(odd_model, m
     # Each reply needs several times fewer lexer states than this, and all of them together more.
     monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=150))
     assert run(engine_for(odd_model), requests) == expected
+
+
+def test_an_audit_is_not_counted_while_its_grammar_compiles(odd_model):
+    engine = engine_for(odd_model)
+    for id in range(3):
+        engine.add(msgspec.structs.replace(held_to(id, "ab"), audit=id > 0))
+    assert engine.stats().waiting == 1
+    engine.abort(1)
+    assert engine.stats().waiting == 1
+    while engine.busy:
+        engine.step()
+    assert engine.stats().waiting == 0

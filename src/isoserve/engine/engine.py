@@ -36,6 +36,7 @@ class Engine:
         self._refusals: list[Output] = []
         self._compiler: Compiler | None = None
         self._compiling: dict[int, tuple[Request, Adapter | None, Future[Constraint]]] = {}
+        self._compiling_audits: set[int] = set()
 
     @property
     def busy(self) -> bool:
@@ -48,6 +49,8 @@ class Engine:
         elif request.sampling.grammar is not None:
             assert self._compiler, "a grammar needs a vocabulary"
             self._compiling[request.id] = request, adapter, self._compiler.submit(request)
+            if request.audit:
+                self._compiling_audits.add(request.id)
         else:
             self.scheduler.add(request, adapter)
 
@@ -68,6 +71,7 @@ class Engine:
 
     def abort(self, id: int) -> None:
         self.scheduler.remove(id)
+        self._compiling_audits.discard(id)
         if waiting := self._compiling.pop(id, None):
             waiting[2].cancel()
 
@@ -83,7 +87,7 @@ class Engine:
         scheduler = self.scheduler
         usage = 1 - scheduler.pool.available / scheduler.pool.size
         running = len(scheduler.running) - sum(audit.slot is not None for audit in scheduler.audits)
-        compiling = sum(not request.audit for request, _, _ in self._compiling.values())
+        compiling = len(self._compiling) - len(self._compiling_audits)
         waiting = len(scheduler.sequences) - len(scheduler.audits) + compiling - running
         return Stats(running=running, waiting=waiting, cache_usage=usage)
 
@@ -137,6 +141,7 @@ class Engine:
             if id not in self._compiling or self._compiling[id][2] is not future:
                 continue
             request, adapter, _ = self._compiling.pop(id)
+            self._compiling_audits.discard(id)
             if error := future.exception():
                 message = f"The grammar is invalid: {error}"
                 self._refusals.append(Output(id, finish_reason="error", error=message, refused=True))

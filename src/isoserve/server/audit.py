@@ -160,6 +160,8 @@ class Auditor:
             self._end(audit, "mismatch")
 
     def stepped(self, stats: Stats) -> None:
+        if not self._config.server.audit_rate:
+            return
         earned = _ALLOWANCE * self._config.server.audit_rate * stats.rows
         self._credit = min(self._credit + earned, self._replica.info.max_model_len)
         self._steps_waited = self._steps_waited + 1 if stats.waiting else 0
