@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,11 @@ from toys import ODD, WIDE, toy_config, write_toy
 # Only scripts/test-gpu uses a GPU. Otherwise `--device auto` is the CPU, and `--device cuda` the interpreter.
 if not os.environ.get("ISOSERVE_TEST_GPU"):
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+def pytest_collection_finish():
+    # A collection that walks PyTorch and transformers takes as long as a stream that a test must interrupt.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import httpx
@@ -89,12 +89,14 @@ class Server:
     def log(self) -> str:
         return self._log.read_text()
 
-    def engine(self) -> psutil.Process | None:
+    def engines(self) -> Iterator[psutil.Process]:
         for child in psutil.Process(self.process.pid).children():
             with contextlib.suppress(psutil.Error):
                 if "isoserve.engine.process" in child.cmdline():
-                    return child
-        return None
+                    yield child
+
+    def engine(self) -> psutil.Process | None:
+        return next(self.engines(), None)
 
     def post(self, path: str, **body) -> dict:
         response = self.http.post(path, json=body)

@@ -168,7 +168,10 @@ def test_a_name_may_move_while_a_request_is_tokenized(server, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         churning = pool.submit(churn)
         try:
-            responses = [server.http.post("/v1/completions", json=body) for _ in range(25)]
+            responses = []
+            while len(responses) < 25 or not any(response.is_success for response in responses):
+                assert len(responses) < 2000
+                responses.append(server.http.post("/v1/completions", json=body))
         finally:
             done.set()
         churning.result()

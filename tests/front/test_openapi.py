@@ -83,7 +83,7 @@ def test_schemathesis_finds_no_fault(everything, description, tmp_path, label):
         response = case.call(everything.url, headers=headers, proxies={"http": None})
         streamed = "event-stream" in response.headers.get("content-type", [""])[0]
         case.validate_response(response, checks=CHECKS[:-1] if streamed else CHECKS)
-        assert '"code":500' not in response.text and "response.failed" not in response.text
+        assert '"code":500' not in response.text and "event: response.failed\n" not in response.text
         # Random fields often conflict. Without the one that is blamed, the rest may reach the engine.
         if response.status_code in (400, 404) and isinstance(case.body, dict) and "lora" not in path:
             error = response.json().get("error", {})

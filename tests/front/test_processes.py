@@ -77,7 +77,7 @@ def test_disconnects_abort_and_sigterm_drains(tiny_model):
         engine = server.engine()
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(server.complete, **LONG | {"max_tokens": 800})
-            wait_for(lambda: server.metric("vllm:num_requests_running"))
+            wait_for(lambda: server.metric("vllm:num_requests_running") or running.done())
             server.process.terminate()
             assert running.result()["usage"]["completion_tokens"] == 800
         assert server.process.wait(5) == 0 and gone(engine)

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from front.harness import COMMAND, EXACT, Server, bits, gone, wait_for
@@ -82,7 +81,7 @@ def test_the_router_forgets_what_a_cache_has_lost():
 
 def engines(server):
     """In the order of their starts."""
-    return sorted(psutil.Process(server.process.pid).children(), key=lambda child: child.pid)
+    return sorted(server.engines(), key=lambda child: child.pid)
 
 
 def streamed_through(server, blow, **fields):
@@ -168,14 +167,14 @@ def test_a_request_that_kills_every_replica_fails_alone(pair):
     cold = pair.cold(**fields)
     with ThreadPoolExecutor(1) as pool:
         neighbour = pool.submit(pair.choice, **fields)
-        wait_for(lambda: pair.metric(RUNNING))
+        wait_for(lambda: pair.metric(RUNNING) or neighbour.done())
         assert "keeps stopping the engine" in pair.http.post("/v1/completions", json={"prompt": [666]}).text
         assert bits(neighbour.result()) == bits(cold)
     assert pair.metric(RESTARTS) == restarts + 3
 
 
 def family(server):
-    return psutil.Process(server.process.pid).children(recursive=True)
+    return [process for engine in engines(server) for process in (engine, *engine.children())]
 
 
 def test_a_lost_rank_takes_only_its_replica_and_none_outlives_the_server(tiny_model):

@@ -68,8 +68,8 @@ def test_a_killed_run_resumes_to_the_same_results(narrow_model, tmp_path, capsys
     with subprocess.Popen([*COMMAND, *flags, "-o", str(cut), "--max-num-seqs", "1"]) as process:
         try:
             wait_for(lambda: cut.exists() and cut.read_bytes().count(b"\n") >= 12, 60)
-            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-            family[0].suspend()
+            (parent := psutil.Process(process.pid)).suspend()
+            family = [parent, *parent.children()]
             assert main([*flags, "-o", str(cut)]) == 1 and "Another run" in capsys.readouterr().err
         finally:
             process.kill()

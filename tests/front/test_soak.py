@@ -7,6 +7,7 @@ import http.client
 import json
 import os
 import random
+import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -94,26 +95,34 @@ def test_soak(tiny_model, tmp_path):
     flags += "--lora-modules", f"adapter={write_adapter(tmp_path, tiny_model, targets=['v_proj'])}"
     # The last fifth runs on one engine, so that its memory has time to show a leak too.
     kills = {REQUESTS * 4 // 5 * (2 * kill + 1) // (2 * KILLS) for kill in range(KILLS)}
-    replies, megabytes, interrupted = [], [], 0
+    replies, megabytes, interrupted, one_engine = [], [], [], threading.Lock()
+
+    def client(index):
+        # The others are busy now, which they may not be by the time that this reply is collected.
+        if index in kills:
+            with one_engine:
+                interrupted.append(server.metric("vllm:num_requests_running"))
+                server.engine().kill()
+                wait_for(lambda: server.log.count("new engine is ready") == len(interrupted), 60)
+                # What an engine builds for its first grammar is no leak.
+                server.complete("a", guided_regex="a")
+        return send(server, index)
+
     with (
         Server(*flags, "--num-gpu-blocks-override", "48", "--audit-rate", "0.01") as server,
         ThreadPoolExecutor(CLIENTS) as clients,
     ):
-        for reply in clients.map(lambda index: send(server, index), range(REQUESTS)):
+        for reply in clients.map(client, range(REQUESTS)):
             replies.append(reply)
             if len(replies) % (REQUESTS // 10) == 0:
-                processes = psutil.Process(server.process.pid), wait_for(server.engine)
-                megabytes.append([process.memory_info().rss >> 20 for process in processes])
-            if len(replies) in kills:
-                restarts = server.metric("isoserve:engine_restarts_total")
-                interrupted += server.metric("vllm:num_requests_running")
-                server.engine().kill()
-                wait_for(lambda restarts=restarts: server.log.count("new engine is ready") > restarts, 60)
+                with one_engine:
+                    processes = psutil.Process(server.process.pid), server.engine()
+                    megabytes.append([process.memory_info().rss >> 20 for process in processes])
         wait_for(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
         names = "num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens"
         counts = {name: server.metric(f"vllm:{name}_total") for name in names}
         counts["aborts"] = server.metric("vllm:request_success_total", finished_reason="abort")
-        counts["running at a kill"] = interrupted
+        counts["running at a kill"] = sum(interrupted)
         assert all(counts.values()), counts
         assert server.metric("isoserve:engine_restarts_total") == KILLS
         assert server.metric("isoserve:audits_total", result="mismatch") == 0

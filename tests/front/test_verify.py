@@ -112,9 +112,9 @@ def honest(prompt, *_):
     draw = random.Random(prompt)
     best = [-draw.random() / 10 - 1 for _ in range(5)]
     gaps = (3, 3, 0.01, 3, 3)
-    return [
-        {f" w{draw.randrange(999)}": top, " other": top - gap} for top, gap in zip(best, gaps, strict=True)
-    ]
+    # Prompts hold a random run id, so the words are long enough never to meet by chance.
+    words = (f" w{draw.getrandbits(48):012x}" for _ in gaps)
+    return [{word: top, " other": top - gap} for word, top, gap in zip(words, best, gaps, strict=True)]
 
 
 class Handler(BaseHTTPRequestHandler):
