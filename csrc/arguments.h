@@ -1,4 +1,4 @@
-// Converts Python's arguments for module.cpp. The kernels check no bounds, so anything that could take them out
+// Converts Python's arguments for the bindings. The kernels check no bounds, so anything that could take them out
 // of bounds is refused here or when a Program records the operation.
 #pragma once
 
@@ -38,18 +38,27 @@ std::vector<T> to_vector(const MaybeArray<1>& array) {
 
 template <class T>
 void read_field(nb::handle object, const char* name, T& field) {
-  if (!nb::try_cast(object.attr(name), field))
+  if (!nb::try_cast(nb::getattr(object, name), field))
     throw nb::type_error(nb::str("{} has the wrong type").format(name).c_str());
+}
+
+// Reads a field that is a float32 vector or None.
+inline std::vector<float> vector_field(nb::handle object, const char* name) {
+  MaybeArray<1> array;
+  read_field(object, name, array);
+  return to_vector<float>(array);
 }
 
 // Converts Python's Norm, or None.
 inline Norm to_norm(nb::handle norm) {
   if (norm.is_none()) return {};
-  Array<1> weight;
+  std::vector<float> weight = vector_field(norm, "weight"), bias = vector_field(norm, "bias");
   float epsilon;
-  read_field(norm, "weight", weight), read_field(norm, "epsilon", epsilon);
-  require(weight.size() > 0 && weight.size() <= kWidest, "the norm's width is out of range");
-  return {to_vector<float>(weight), epsilon};
+  bool centered;
+  read_field(norm, "epsilon", epsilon), read_field(norm, "centered", centered);
+  require(!weight.empty() && weight.size() <= kWidest && (bias.empty() || bias.size() == weight.size()),
+          "the norm's width is out of range");
+  return {weight, epsilon, centered, bias};
 }
 
 // Converts Python's Collective.
@@ -81,5 +90,10 @@ struct KeepAlive : T {
  private:
   std::vector<nb::object> held_;
 };
+
+using Factors = KeepAlive<Adapter>;
+
+// Adds the class Program to the module.
+void bind_program(nb::module_& module);
 
 }  // namespace isoserve

@@ -1,6 +1,6 @@
 #include "attention.h"
 
-#include "attention_tiles.h"
+#include "cache_kernels.h"
 #include "stripes.h"
 
 namespace isoserve {
@@ -8,63 +8,6 @@ namespace {
 
 // A task takes up to this many tiles through one stripe at a time, while its pages are in the CPU's cache.
 constexpr int kTaskTiles = 72 / kTileRows;
-
-void round_all_to_bfloat16(float* x, int size) {
-  for (int i = 0; i < size; i += kLanes) store(x + i, round_to_bfloat16(load<F>(x + i)));
-}
-
-uint32_t pair_of(const float* x) { return load<uint32_t>(x) >> 16 | load<uint32_t>(x + 1); }
-
-// Converts padded float32 values to `dtype` in place, keeping their order.
-template <Dtype dtype>
-void narrow(float* x, int size, float scale) {
-  char* out = reinterpret_cast<char*>(x);
-  for (int i = 0; dtype != Dtype::kFloat32 && i < size; i += kLanes) {
-    using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
-    F values = load<F>(x + i);
-    if constexpr (dtype == Dtype::kFloat8) store_bytes(out + i, to_float8(values / scale));
-    else if constexpr (dtype == Dtype::kBfloat16)
-      store(out + 2 * i, __builtin_convertvector(U(round_to_bfloat16(values)) >> 16, Halves));
-    else
-      for (int k = 0; k < kLanes; ++k) store(out + 2 * (i + k), float_to_half(values[k]));
-  }
-}
-
-template <Dtype dtype>
-void store_token(const Attention& op, int row, int head, char* keys, char* values, int token, float* buffer) {
-  // A lane of keys holds a pair of bfloat16.
-  constexpr int kBytes = size_of(dtype), kKeyBytes = dtype == Dtype::kBfloat16 ? 4 : kBytes;
-  int size = op.cache->head_size;
-  values += token * round_up(size, kGroup) * kBytes;
-  op.heads.key(row, head, size, buffer);
-  narrow<dtype>(buffer, size, op.key_scale);
-  if (op.cache->latent) return void(memcpy(values, buffer, size * kBytes));
-  for (int at = 0; at < size * kBytes; at += kKeyBytes)
-    memcpy(keys + at * kPageTokens + token * kKeyBytes, reinterpret_cast<char*>(buffer) + at, kKeyBytes);
-  std::fill(std::copy_n(op.heads.values.row(row) + head * size, size, buffer), buffer + round_up(size, kGroup), 0.0f);
-  if constexpr (dtype == Dtype::kBfloat16) {
-    for (int i = 0; i < size; i += 2 * kLanes)
-      store(values + 2 * i,
-            U(round_to_bfloat16(load<F>(buffer + i))) >> 16 | U(round_to_bfloat16(load<F>(buffer + i + kLanes))));
-  } else {
-    narrow<dtype>(buffer, size, op.value_scale);
-    memcpy(values, buffer, size * kBytes);
-  }
-}
-
-// Copies a rotated and padded query into its tile, with its dimensions in the order in which a score sums them.
-template <Dtype dtype>
-void interleave_query(float* head, int size, float* out) {
-  if constexpr (dtype == Dtype::kBfloat16) {
-    round_all_to_bfloat16(head, size);
-    if constexpr (!kPairDot)
-      for (int i = 0; i < size; i += kLanes) store(head + i, exchange<1>(load<F>(head + i)));
-  }
-  for (int i = 0; i < size; i += 2, out += 2 * kTileRows) {
-    if constexpr (kPairDot && dtype == Dtype::kBfloat16) store(out, pair_of(head + i));
-    else memcpy(out, head + i, 8);
-  }
-}
 
 // Masks all but the first `visible` positions of one query's scores in a page.
 INLINE void mask_tail(float* scores, int visible) {
@@ -75,6 +18,15 @@ INLINE void mask_tail(float* scores, int visible) {
 INLINE void mask_head(float* scores, int hidden) {
   UNROLL for (int i = 0; i < kPageTokens; i += kLanes)
     store(scores + i, lane_numbers() + i < hidden ? splat(-kInfinity) : load<F>(scores + i));
+}
+
+// The score of a position that sparse attention leaves out. It is finite, so that a stripe which has no other
+// position still merges, with a weight of exactly zero.
+constexpr float kUnselected = -1e30f;
+
+INLINE void mask_unselected(float* scores, int selected) {
+  UNROLL for (int i = 0; i < kPageTokens; i += kLanes)
+    store(scores + i, (selected >> i & 1 << lane_numbers()) != 0 ? load<F>(scores + i) : splat(kUnselected));
 }
 
 // Turns the scores of a few queries in a stripe into unnormalized softmax weights, and records each query's maximum
@@ -104,71 +56,18 @@ INLINE void exponentiate(float* scores, int pages, float* partials, int stride, 
   }
 }
 
-template <Dtype dtype>
-constexpr auto kScorers = for_each_height<kTileRows>([]<int Rows>() { return &score_tile<dtype, Rows>; });
-template <Dtype dtype>
-constexpr auto kWeighers = for_each_height<kTileRows>([]<int Rows>() { return &weigh_tile<dtype, Rows>; });
-
-// Scores a latent cache. It transposes two pages at a time, and passes the ordinary kernel a page table that names
-// the copies.
-template <Dtype dtype>
-void score_latents(const StripeRange& range, int rows, const float* queries, float scale, float* scores, float* keys) {
-  static constexpr int32_t kTable[2 * kStripes] = {0, 0, 0, 0, 0, 0, 0, 0, 1};
-  constexpr Dtype kKeys = dtype == Dtype::kBfloat16 ? dtype : Dtype::kFloat32;
-  size_t bytes = kPageTokens * round_up(range.head_size, kGroup) * size_of(kKeys);
-  StripeRange copies = {{reinterpret_cast<char*>(keys), 0, bytes, 0}, kTable, 0, 0, 0, range.head_size, 0, true};
-  int end = range.before(ceil_div(range.to, kPageTokens));
-  for (int index = range.before(ceil_div(range.from, kPageTokens)); index < end; index += 2) {
-    int count = std::min(2, end - index);
-    for (int i = 0; i < count; ++i)
-      transpose_latents<dtype>(range.head.keys(range.table[range.page(index + i)]), range.upcoming(index + i),
-                               range.head_size, reinterpret_cast<F*>(copies.head.keys(i)));
-    copies.to = (copies.page(count - 1) + 1) * kPageTokens;
-    kScorers<kKeys>[rows - 1](copies, queries, scale, scores + index* kPageScores);
-  }
-}
-
-// The kernels that depend on the cache's dtype.
-struct CacheKernels {
-  decltype(&store_token<Dtype::kFloat32>) store;
-  decltype(&interleave_query<Dtype::kFloat32>) interleave;
-  decltype(&score_latents<Dtype::kFloat32>) score_latent;
-  decltype(kScorers<Dtype::kFloat32>) scorers;
-  decltype(kWeighers<Dtype::kFloat32>) weighers;
-};
-
-template <Dtype dtype>
-constexpr CacheKernels kKernelsOf = {store_token<dtype>, interleave_query<dtype>, score_latents<dtype>, kScorers<dtype>,
-                                     kWeighers<dtype>};
-constexpr CacheKernels kCacheKernels[] = {kKernelsOf<Dtype::kFloat32>, kKernelsOf<Dtype::kFloat16>,
-                                          kKernelsOf<Dtype::kBfloat16>, kKernelsOf<Dtype::kFloat8>};
-
-void store_rows(const Attention& op, Device& device, const Batch& batch) {
-  int rows = int(batch.rows.size()),
-      runs = rows > 2 * kPageTokens ? ceil_div(rows, 2 * kPageTokens) : std::min(rows, 2);
-  device.pool.run(op.cache->heads * runs, [&](int task, int thread) {
-    float* buffer = device.local[thread].get<float>(2 * round_up(op.cache->head_size, kGroup));
-    HeadPages pages = op.cache->head(op.layer, task / runs);
-    for (int r = part_start(rows, task % runs, runs), end = part_start(rows, task % runs + 1, runs); r < end; ++r) {
-      const Row& row = batch.rows[r];
-      if (!op.cache->holds(row.position / kPageTokens)) continue;
-      int page = batch.page_table(r, op.table)[row.position / kPageTokens];
-      kCacheKernels[int(op.cache->dtype)].store(op, r, task / runs, pages.keys(page), pages.values(page),
-                                                row.position % kPageTokens, buffer);
-    }
-  });
-}
-
 // The work that a thread takes at a time: a range of the plan's tiles, for one KV head.
 struct Task {
   const Attention& op;
   const AttentionPlan& plan;
   int head, first_tile, end_tile;
-  const CacheKernels& kernels = kCacheKernels[int(op.cache->dtype)];
+  const CacheKernels& kernels = cache_kernels(op.cache->dtype);
   int size = op.cache->head_size, value_size = op.cache->value_size(), stride = Partials::floats(value_size);
   int first_query = plan.tiles[first_tile].first;
   int end_query = plan.tiles[end_tile - 1].first + plan.tiles[end_tile - 1].count;
   int first_head = head * (op.heads.count / op.cache->heads);
+
+  int input_row(int query) const { return op.heads.selected ? plan.queries[query].output : plan.queries[query].row; }
 
   Partials& partials_of(float* all, int query) const {
     return *reinterpret_cast<Partials*>(all + (query - first_query) * stride);
@@ -189,10 +88,10 @@ struct Task {
     HeadPages pages = op.cache->head(op.layer, head);
     for (int q = first_query; q < end_query && !op.cache->latent; ++q)
       for (int i = 0; i < size; i += kLineBytes / 4)
-        prefetch(op.heads.queries.row(plan.queries[q].row) + (first_head + plan.queries[q].head) * size + i);
+        prefetch(op.heads.queries.row(input_row(q)) + (first_head + plan.queries[q].head) * size + i);
     for (int q = first_query; q < end_query; ++q) {
       int index = q - first_query, height = plan.tiles[0].count;
-      op.heads.query(plan.queries[q].row, first_head + plan.queries[q].head, size, buffer);
+      op.heads.query(input_row(q), first_head + plan.queries[q].head, size, buffer);
       kernels.interleave(buffer, size, queries + index / height * tile_floats + index % height * 2);
     }
     for (int stripe = first_stripe; stripe < end_stripe; ++stripe)
@@ -235,6 +134,10 @@ struct Task {
       unsigned hidden = plan.queries[tile.first + r].hidden, first = hidden / kPageTokens;
       unsigned visible = plan.queries[tile.first + r].visible, last = (visible - 1) / kPageTokens;
       seen[r] = {range.before(first), range.before(last + 1)};
+      for (int index = seen[r].first; op.mask.data && index < seen[r].second; ++index) {
+        auto* pages = reinterpret_cast<const uint16_t*>(op.mask.row(plan.queries[tile.first + r].row));
+        mask_unselected(scores + index * kPageScores + r * kPageTokens, pages[range.page(index)]);
+      }
       if (int(last % kStripes) == stripe)
         mask_tail(scores + last / kStripes * kPageScores + r * kPageTokens, visible - last * kPageTokens);
       if (!hidden) continue;
@@ -280,7 +183,8 @@ struct Task {
         store(values + i, zip<0>(even, odd, kEach)), store(values + i + kLanes, zip<kLanes / 2>(even, odd, kEach));
       }
       if (cache.parts == 1) {
-        normalize(partials, stripe, cache, op.value_scale, out);
+        normalize(partials, stripe, cache, op.value_scale,
+                  op.sinks.empty() ? nullptr : &op.sinks[first_head + query.head], out);
       } else {
         std::copy_n(values, padded, out);
         out[padded] = partials.maxima[stripe], out[padded + 1] = partials.sums[stripe];
@@ -291,9 +195,25 @@ struct Task {
 
 }  // namespace
 
+void Attention::store(Device& device, const Batch& batch) const {
+  int rows = int(batch.rows.size()),
+      runs = rows > 2 * kPageTokens ? ceil_div(rows, 2 * kPageTokens) : std::min(rows, 2);
+  device.pool.run(cache->heads * runs, [&](int task, int thread) {
+    float* buffer = device.local[thread].get<float>(2 * round_up(cache->head_size, kGroup));
+    HeadPages pages = cache->head(layer, task / runs);
+    for (int r = part_start(rows, task % runs, runs), end = part_start(rows, task % runs + 1, runs); r < end; ++r) {
+      const Row& row = batch.rows[r];
+      if (!cache->holds(row.position / kPageTokens)) continue;
+      int page = batch.page_table(r, table)[row.position / kPageTokens];
+      cache_kernels(cache->dtype)
+          .store(*this, r, task / runs, pages.keys(page), pages.values(page), row.position % kPageTokens, buffer);
+    }
+  });
+}
+
 void Attention::run(Device& device, const Batch& batch, const AttentionPlan& plan) const {
   const Attention& op = *this;
-  store_rows(op, device, batch);
+  if (heads.keys.data) store(device, batch);
   int tiles = int(plan.tiles.size()), kv_heads = cache->heads, enough = 4 * device.pool.threads();
   if (!tiles) return;
   // Tiles that read the same pages stay in one task, even if threads must then divide its stripes.
@@ -337,7 +257,8 @@ void JoinPieces::run(Device& device, const Batch& batch, bool logits_rows_only) 
         std::copy_n(piece, padded, partials.values() + part * padded);
         partials.maxima[part] = piece[padded], partials.sums[part] = piece[padded + 1];
       }
-      normalize(partials, merge(partials, used, size), *cache, value_scale, output.row(r) + head * size);
+      normalize(partials, merge(partials, used, size), *cache, value_scale, sinks.empty() ? nullptr : &sinks[head],
+                output.row(r) + head * size);
     }
   });
 }

@@ -7,8 +7,8 @@
 
 namespace isoserve {
 
-// One layer's attention, which `Program` records. It stores the keys and values of every row, and then attends for
-// the rows of the plan.
+// One layer's attention, which `Program` records. It stores the keys and values of every row, unless it reads another
+// layer's, and then attends for the rows of the plan.
 struct Attention {
   const Cache* cache;
   // The layer's page table, and its index within each page of that table.
@@ -18,7 +18,12 @@ struct Attention {
   float scale, key_scale, value_scale;
   // If ranks divide the cache, this gets a piece for each head, which is the result of this rank's stripes alone.
   Tensor output;
+  // Empty, or a sink for each head. Pieces get theirs when they are joined.
+  std::vector<float> sinks = {};
+  // For sparse attention: an `Indexer`'s output.
+  Tensor mask = {};
 
+  void store(Device& device, const Batch& batch) const;
   void run(Device& device, const Batch& batch, const AttentionPlan& plan) const;
 };
 
@@ -31,6 +36,7 @@ struct JoinPieces {
   int window;
   float value_scale;
   Tensor pieces, output;
+  std::vector<float> sinks;
 
   void run(Device& device, const Batch& batch, bool logits_rows_only) const;
 };

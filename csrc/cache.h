@@ -23,13 +23,13 @@ struct HeadPages {
   // still lie together.
   static constexpr int kSlab = 32;
   char* base;
-  size_t slab_bytes, page_bytes, key_bytes;
+  size_t slab_bytes, page_stride, key_bytes;
   // Where the cache is divided among 2^shift ranks, a page's low bits say which rank holds it.
   int shift = 0;
 
   char* keys(uint32_t page) const {
     page >>= shift;
-    return base + page / kSlab * slab_bytes + page % kSlab * page_bytes;
+    return base + page / kSlab * slab_bytes + page % kSlab * page_stride;
   }
   char* values(uint32_t page) const { return keys(page) + key_bytes; }
 };
@@ -65,45 +65,72 @@ struct CacheShape {
 struct Cache : CacheShape {
   // Decode context parallelism divides the cache into `parts`. This rank holds the pages and the stripes whose
   // numbers equal `part` modulo `parts`.
-  Cache(const CacheShape& shape, int pages, int part, int parts)
-      : CacheShape(shape), pages(pages), part(part), parts(parts), memory(checked_bytes()) {}
+  //
+  // Layers whose pages differ in shape draw on one pool. Each page is then `page_stride` bytes in one piece, and
+  // each shape after the first is a view of the first's memory. A stride of 0 is for a cache that has one shape.
+  Cache(const CacheShape& shape, int pages, int part, int parts, size_t page_stride = 0)
+      : CacheShape(shape),
+        pages(pages),
+        part(part),
+        parts(parts),
+        page_stride(page_stride),
+        memory(std::make_shared<Mapping>(checked_bytes())) {}
+
+  Cache view(const CacheShape& shape) const {
+    Cache other = *this;
+    static_cast<CacheShape&>(other) = shape;
+    require(other.own_bytes() <= page_stride, "the shape doesn't fit the pages");
+    return other;
+  }
 
   int pages, part, parts;
-  Mapping memory;
+  size_t page_stride;
+  std::shared_ptr<Mapping> memory;
 
   bool holds(int page_or_stripe) const { return (page_or_stripe & (parts - 1)) == part; }
 
   HeadPages head(int layer, int head) const {
-    size_t page = page_bytes(), run = page * HeadPages::kSlab;
-    return {memory.data() + (layer * heads + head) * run, layers * heads * run, page, key_bytes(),
-            std::countr_zero(unsigned(parts))};
+    size_t page = page_bytes(), run = page * HeadPages::kSlab, index = layer * heads + head;
+    int shift = std::countr_zero(unsigned(parts));
+    if (page_stride)
+      return {memory->data() + index * page, HeadPages::kSlab * page_stride, page_stride, key_bytes(), shift};
+    return {memory->data() + index * run, layers * heads * run, page, key_bytes(), shift};
   }
 
   // The size of this rank's part of a page, when it is copied.
-  size_t copy_bytes(int page) const { return holds(page) ? page_bytes() * layers * heads : 0; }
+  size_t copy_bytes(int page) const { return holds(page) ? std::max(page_stride, own_bytes()) : 0; }
 
   void copy_out(int page, char* to) const {
-    for (int i = 0; holds(page) && i < layers * heads; ++i, to += page_bytes())
-      memcpy(to, head(0, i).keys(page), page_bytes());
+    for_each_piece(page, [&](char* piece, size_t bytes) { memcpy(to, piece, bytes), to += bytes; });
   }
 
   void copy_in(int page, const char* from) {
-    for (int i = 0; holds(page) && i < layers * heads; ++i, from += page_bytes())
-      memcpy(head(0, i).keys(page), from, page_bytes());
+    for_each_piece(page, [&](char* piece, size_t bytes) { memcpy(piece, from, bytes), from += bytes; });
   }
 
   // Sets every byte of a page. Tests use it to show that nothing reads what wasn't written.
   void fill(int page, uint8_t byte) {
-    for (int i = 0; holds(page) && i < layers * heads; ++i) memset(head(0, i).keys(page), byte, page_bytes());
+    for_each_piece(page, [&](char* piece, size_t bytes) { memset(piece, byte, bytes); });
   }
 
  private:
+  size_t own_bytes() const { return page_bytes() * layers * heads; }
+
+  template <class Visit>
+  void for_each_piece(int page, Visit visit) const {
+    for (int i = 0; holds(page) && i < (page_stride ? 1 : layers * heads); ++i)
+      visit(head(0, i).keys(page), page_stride ? page_stride : page_bytes());
+  }
+
   size_t checked_bytes() const {
     require(pages >= 0, "the count of pages is negative");
     require(parts > 0 && kStripes % parts == 0 && part >= 0 && part < parts, "the parts don't divide the stripes");
-    size_t slots = round_up(ceil_div(size_t(pages), parts), HeadPages::kSlab) * layers * heads;
-    if (slots > std::numeric_limits<ptrdiff_t>::max() / page_bytes()) throw std::bad_alloc();
-    return slots * page_bytes();
+    require(!page_stride || (page_stride >= own_bytes() && page_stride % kLineBytes == 0),
+            "the pages don't fit their stride");
+    size_t slots = round_up(ceil_div(size_t(pages), parts), HeadPages::kSlab),
+           bytes = std::max(page_stride, own_bytes());
+    if (slots > std::numeric_limits<ptrdiff_t>::max() / bytes) throw std::bad_alloc();
+    return slots * bytes;
   }
 };
 

@@ -64,6 +64,8 @@ void route(const Routing& routing, const float* logits, int experts, Assignment*
   for (int i = 0; i < routing.top; ++i) sum += scores[assignments[i].expert];
   for (int i = 0; i < routing.top; ++i)
     assignments[i].weight = scores[assignments[i].expert] / (routing.normalize ? sum + 1e-20f : 1) * routing.scale;
+  for (int i = 0; !routing.expert_scales.empty() && i < routing.top; ++i)
+    assignments[i].weight *= routing.expert_scales[assignments[i].expert];
 }
 
 }  // namespace
@@ -115,7 +117,7 @@ void Experts::run(Device& device, int rows, const Adapter* const* adapters, cons
       F sum = {};
       for (const Assignment& assignment : std::span(&assignments[r * top], top))
         sum = fma(splat(assignment.weight), load<F>(results.row(assignment.place) + k), sum);
-      store(output.row(r) + k, sum + load<F>(residual.row(r) + k));
+      store(output.row(r) + k, residual.data ? sum + load<F>(residual.row(r) + k) : sum);
     }
   });
 }

@@ -19,10 +19,12 @@ struct Routing {
   // Whether the chosen scores are divided by their sum, before the scale.
   bool normalize;
   float scale;
+  // Empty, or a further factor for each expert's weight.
+  std::vector<float> expert_scales;
 };
 
 // The operation that a Program records for a layer of experts.
-// output = residual + the sum, by rising expert, of weight * down(gate_up(norm(input))).
+// output = residual + the sum, by rising expert, of weight * down(gate_up(norm(input))). The residual may be absent.
 struct Experts {
   std::vector<const Matrix*> gate_ups, downs;
   Routing routing;

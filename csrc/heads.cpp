@@ -35,13 +35,15 @@ void Heads::query(int row, int head, int size, float* out) const {
     const float* end = queries.row(row) + (head + 1) * (queries.width / count);
     assemble_head(*this, row, absorbed.row(row) + head * (size - cos_sin.width), end - cos_sin.width, size, out);
   } else {
-    assemble_head(*this, row, nullptr, normed(query_norm, queries.row(row) + head * size, size, out), size, out);
+    const float* x = normed(query_norm, queries.row(row) + head * size, size, out);
+    assemble_head(*this, row, x + cos_sin.width, x, size, out);
   }
 }
 
 void Heads::key(int row, int head, int size, float* out) const {
   const float *stored = keys.row(row) + head * size, *x = normed(key_norm, stored, size, out);
-  assemble_head(*this, row, x, absorbed.data ? stored + size - cos_sin.width : x, size, out);
+  if (absorbed.data) assemble_head(*this, row, x, stored + size - cos_sin.width, size, out);
+  else assemble_head(*this, row, x + cos_sin.width, x, size, out);
 }
 
 void compute_rope_cos_sin(Device& device, const Batch& batch, const std::vector<float>& frequencies, float scale,

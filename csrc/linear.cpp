@@ -6,7 +6,7 @@
 
 #include <unistd.h>
 
-#include "tiles.h"
+#include "block_tiles.h"
 
 namespace isoserve {
 namespace {
@@ -44,6 +44,9 @@ constexpr auto kFloatTiles = for_each_height<Count>([]<int Rows>() { return &flo
 template <Format format>
 constexpr auto kIntegerTiles = for_each_height<kLeadRows>([]<int Rows>() { return &integer_tile<format, Rows>; });
 
+template <Format format>
+constexpr auto kBlockTiles = for_each_height<kLeadRows>([]<int Rows>() { return &block_tile<format, Rows>; });
+
 constexpr auto kHadamardTiles = for_each_height<kLeadRows>([]<int Rows>() { return &hadamard_tile<Rows>; });
 
 template <Format format>
@@ -52,6 +55,9 @@ constexpr Kernels kernels_for() {
     constexpr int kLines = group_bytes(format) / kLineBytes, kInputBytes = sizeof(LongInputGroup) / kLongGroups;
     auto* tiles = kHadamardTiles.data();
     return {tiles, tiles, kLeadRows, kLeadRows, kLines, kLines, kInputBytes, kLongGroups};
+  } else if constexpr (is_block(format)) {
+    auto* tiles = kBlockTiles<format>.data();
+    return {tiles, tiles, kLeadRows, kLeadRows, kBlockLines<format>, kBlockLines<format>, sizeof(BlockInputGroup)};
   } else if constexpr (is_integer(format)) {
     auto* tiles = kIntegerTiles<format>.data();
     return {tiles, tiles, kLeadRows, kLeadRows, kIntegerLines<format>, kIntegerLines<format>, sizeof(InputGroup)};
@@ -70,11 +76,14 @@ constexpr Kernels kernels_for() {
   }
 }
 
-constexpr Kernels kKernels[] = {kernels_for<Format::kFloat32>(),  kernels_for<Format::kFloat16>(),
-                                kernels_for<Format::kBfloat16>(), kernels_for<Format::kCompressed>(),
-                                kernels_for<Format::kInt8>(),     kernels_for<Format::kInt4>(),
-                                kernels_for<Format::kFloat8>(),   kernels_for<Format::kTable>(),
-                                kernels_for<Format::kIntTable>(), kernels_for<Format::kHadamard>()};
+// Returns {make<format>()...} for every format, to be indexed by the format.
+template <class Make>
+constexpr auto for_each_format(Make make) {
+  return for_each_height<int(Format::kBlockFp4Halves) + 1>(
+      [&]<int Number>() { return make.template operator()<Format(Number - 1)>(); });
+}
+
+constexpr auto kKernels = for_each_format([]<Format format>() { return kernels_for<format>(); });
 
 // How one matmul is cut up. A column is a run of panels that go through each pass together, and a task is a
 // band of rows by a run of columns.
@@ -130,11 +139,14 @@ struct Tiling {
   }
 };
 
-// The scale also covers the sum of each pair, which keeps vpmaddubsw from saturating.
-void quantize_group(const float* x, Format format, InputGroup& out) {
+// Rounds a group of inputs into `out`'s levels and scale, and returns the sum of the levels in each half. The scale
+// also covers the sum of each pair, which keeps vpmaddubsw from saturating.
+template <class Group>
+INLINE std::array<I, 2> round_group(const float* x, Group& out) {
   constexpr int kVectors = kGroup / kLanes;
   // Magnitudes compare as integers, so that a NaN wins and reaches the logits.
-  I sizes = {}, sum = {};
+  I sizes = {};
+  std::array<I, 2> sums = {};
   UNROLL for (int i = 0; i < kVectors; ++i) {
     F values = load<F>(x + i * kLanes);
     sizes = max(sizes, max(I(abs(values)), I(abs(values + exchange<1>(values)))));
@@ -144,11 +156,23 @@ void quantize_group(const float* x, Format format, InputGroup& out) {
     U rounded = U(load<F>(x + i * kLanes) * inverse + kRounder);
     I levels = I(rounded << 24) >> 24;
     store_bytes(out.levels + i * kLanes, levels);
-    sum += levels;
+    sums[2 * i / kVectors] += levels;
   }
   out.scale = size * (1.0f / 127);
-  if (format != Format::kInt4) out.correction = -kInt8Offset * total(sum);
-  else out.negated_sum = float(-total(sum));
+  return sums;
+}
+
+void quantize_group(const float* x, Format format, InputGroup& out) {
+  auto [first, second] = round_group(x, out);
+  if (format != Format::kInt4) out.correction = -kInt8Offset * total(first + second);
+  else out.negated_sum = float(-total(first + second));
+}
+
+void quantize_group(const float* x, Format format, BlockInputGroup& out) {
+  auto [first, second] = round_group(x, out);
+  if (has_byte_levels(format)) out.correction = -kInt8Offset * total(first + second);
+  else if (!has_halves(format)) out.negated_sums[0] = float(-total(first + second)) * out.scale;
+  else out.negated_sums[0] = float(-total(first)) * out.scale, out.negated_sums[1] = float(-total(second)) * out.scale;
 }
 
 // Writes the inputs [first, end) of a padded row into their places among the `height` rows of a tile. `first` is the
@@ -162,11 +186,12 @@ void interleave(const float* x, int first, int end, const Matrix& matrix, char* 
       kQuantizers[std::min(kLongGroup, end - k) / kGroup - 1](x + k, *out);
     return;
   }
-  if (is_integer(matrix.format)) {
-    auto* out = reinterpret_cast<InputGroup*>(tile) + first / kGroup * height + row;
+  auto quantize_groups = [&](auto* out) {
+    out += first / kGroup * height + row;
     for (int k = first; k < end; k += kGroup, out += height) quantize_group(x + k, matrix.format, *out);
-    return;
-  }
+  };
+  if (is_block(matrix.format)) return quantize_groups(reinterpret_cast<BlockInputGroup*>(tile));
+  if (is_integer(matrix.format)) return quantize_groups(reinterpret_cast<InputGroup*>(tile));
   bool pairs = in_pairs(matrix.format), rounds = is_bfloat16(matrix.format);
   size_t bytes = pairs ? 8 : 16;
   char* out = tile + (first / kBlock * height + row) * bytes;
@@ -197,11 +222,11 @@ const float* input_row(const Matmul& op, int row, float* spare) {
   return spare + padded;
 }
 
-// Applies the bias, the adapter, the gate and the residual to a tile's sums, and stores them.
+// Applies the bias, the adapter, the activation and the residual to a tile's sums, and stores them.
 void epilogue(const Matmul& op, const F* sums, int panel, int first_row, int rows) {
   const Matrix& matrix = *op.matrix;
   const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[size_t(panel) * kPanel];
-  Gate gate = matrix.gate;
+  Activation gate = matrix.gate, activation = matrix.activation;
   int width = matrix.gated() ? kLanes : kPanel, column = panel * width,
       count = std::min(width, matrix.outputs - column);
   if (count <= 0) return;
@@ -215,12 +240,13 @@ void epilogue(const Matmul& op, const F* sums, int panel, int first_row, int row
     if (additions && additions[r])
       left += load<F>(additions[r] + column),
           right += load<F>(additions[r] + column + (matrix.gated() ? matrix.outputs : kLanes));
-    if (gate != Gate::kNone) left = (gate == Gate::kSilu ? silu(left) : gelu(left)) * right;
+    if (gate != Activation::kNone) left = apply_gate(gate, left, right);
+    else if (activation != Activation::kNone) left = activate(activation, left), right = activate(activation, right);
     if (residual)
       left += load<F>(residual + r * residual_stride), right += load<F>(residual + r * residual_stride + kLanes);
     if (count == width) {
       store(out, left);
-      if (gate == Gate::kNone) store(out + kLanes, right);
+      if (gate == Activation::kNone) store(out + kLanes, right);
     } else {
       // The columns beyond may be another matmul's.
       F both[] = {left, right};
@@ -296,7 +322,9 @@ void run_column(const Matmul& op, const Partition& partition, std::span<const in
 
 template <Format format>
 void copy_lane(const Matrix& matrix, int panel, int side, int lane, float* to) {
-  if constexpr (is_integer(format)) {
+  if constexpr (is_block(format)) {
+    copy_block_lane<format>(matrix, panel, side, lane, to);
+  } else if constexpr (is_integer(format)) {
     Cursor cursor(matrix.starts[panel], format);
     for (int group = 0; group < matrix.groups(); ++group, cursor.at += group_bytes(format)) {
       if (cursor.at == cursor.mark) cursor.advance_scales(matrix.scale_bytes(), matrix.bytes_per_scale());
@@ -412,11 +440,7 @@ void run_matmuls(Device& device, std::span<const Matmul> matmuls, const Matrix& 
 }
 
 void copy_output(const Matrix& matrix, int output, float* to) {
-  constexpr decltype(&copy_lane<Format::kInt8>) kCopiers[] = {
-      copy_lane<Format::kFloat32>,    copy_lane<Format::kFloat16>, copy_lane<Format::kBfloat16>,
-      copy_lane<Format::kCompressed>, copy_lane<Format::kInt8>,    copy_lane<Format::kInt4>,
-      copy_lane<Format::kFloat8>,     copy_lane<Format::kTable>,   copy_lane<Format::kIntTable>};
-  static_assert(std::size(kCopiers) == int(Format::kHadamard), "every other format needs a copier");
+  constexpr auto kCopiers = for_each_format([]<Format format>() { return &copy_lane<format>; });
   kCopiers[int(matrix.format)](matrix, output / kPanel, output / kLanes % 2, output % kLanes, to);
 }
 

@@ -48,12 +48,6 @@ INLINE F exp(F x) {
   return x < -60 ? F{} : p * F(U(biased) << 23);
 }
 
-// Returns 1 / sigmoid(x).
-INLINE F inverse_sigmoid(F x) { return 1 + exp(x < -60 ? splat(60) : -x); }
-INLINE F silu(F x) { return x / inverse_sigmoid(x); }
-// GELU's tanh approximation, written as x * sigmoid(sqrt(8 / pi) * (x + 0.044715 * x^3)).
-INLINE F gelu(F x) { return x / inverse_sigmoid(x * fma(x * x, splat(0.0713548162726f), splat(1.5957691216057f))); }
-
 // Valid for x of at least 1. It sums the series of atanh.
 inline float log(float x) {
   uint32_t bits = std::bit_cast<uint32_t>(x);

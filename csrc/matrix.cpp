@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "blocks.h"
 #include "quantize.h"
 
 namespace isoserve {
@@ -190,7 +191,9 @@ size_t pack_panel(PanelRows& panel, const Coding& coding, bool coded, char* out,
   size_t slack = kPanel * kLineBytes;
   char* plain = scratch.get(2 * room + slack + size_t(groups) * group_bytes(Format::kFloat32));
   auto* spare = reinterpret_cast<float*>(plain + 2 * room + slack);
-  if (format == Format::kHadamard) {
+  if (is_block(format)) {
+    pack_blocks(panel, coding, out, reinterpret_cast<uint8_t*>(spare));
+  } else if (format == Format::kHadamard) {
     quantize_hadamard(panel, out);
   } else if (coding.groups_per_scale) {
     if (!coded) quantize_floats(panel, coding, spare);
@@ -215,7 +218,7 @@ size_t pack_panel(PanelRows& panel, const Coding& coding, bool coded, char* out,
 Source row_of(const Matrix& matrix, const Source* source, int row) {
   for (; row >= source->rows; ++source) row -= source->rows;
   Source one = *source;
-  size_t first_scale = size_t(row) * matrix.scales_per_row(matrix.groups());
+  size_t first_scale = size_t(row) * (is_block(matrix.format) ? 1 : matrix.scales_per_row(matrix.groups()));
   one.data += row * matrix.row_bytes(one, matrix.inputs);
   if (one.scales) one.scales += first_scale;
   if (one.zeros) one.zeros += first_scale;
@@ -244,12 +247,12 @@ void touch_pages(Pool& pool, char* start, size_t bytes) {
 }  // namespace
 
 Matrix::Matrix(Device& device, Arena& arena, std::span<const Source> sources, int inputs, const Coding& coding,
-               Gate gate)
+               Activation gate)
     : Coding(coding), gate(gate), inputs(inputs), outputs(0) {
   for (const Source& source : sources) outputs += source.rows;
   if (gated()) outputs /= 2;
   int count = round_up(outputs, kGroup) / (gated() ? kLanes : kPanel);
-  size_t room = size_t(groups()) * group_bytes(format) + scales_per_row(groups()) * scale_bytes();
+  size_t room = size_t(groups()) * bytes_per_group() + scales_per_row(groups()) * scale_bytes();
   size_t least_bytes = count * room;
   if (format == Format::kCompressed)
     room = round_up(size_t(groups()) * (group_bytes(Format::kBfloat16) + kGroup) + 64, kLineBytes);

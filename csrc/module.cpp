@@ -1,24 +1,37 @@
 // The Python bindings. The sources are compiled into one module for each instruction set, and
 // backends/cpu/kernels.py imports the one to use.
 #include "arguments.h"
+#include "blocks.h"
 #include "processor.h"
 
 using namespace isoserve;
 
 namespace {
 
-using Recording = KeepAlive<Program>;
-using Factors = KeepAlive<Adapter>;
-
 // Rows as bytes, their dtype, whether they are mapped from a file, and for codes their scales and zeros.
 using Part = std::tuple<Array<2>, Dtype, bool, MaybeArray<2>, MaybeArray<2>>;
 
+void pack(Matrix* self, Device& device, Arena& arena, const std::vector<Source>& sources, int inputs,
+          const Coding& coding, Activation gate, const MaybeArray<1>& bias) {
+  size_t rows = 0;
+  for (const Source& source : sources) rows += source.rows;
+  require(rows <= kWidest, "the matrix has too many rows");
+  require(rows && (!bias || bias->size() == rows), "the matrix is empty, or its bias doesn't fit");
+  require(gate == Activation::kNone || (sources.size() == 2 && sources[0].rows == sources[1].rows),
+          "a gated matrix has two equal parts");
+  std::vector<float> biases = to_vector<float>(bias);
+  nb::gil_scoped_release unlocked;
+  FloatMode mode;
+  new (self) Matrix(device, arena, sources, inputs, coding, gate);
+  if (bias) self->set_bias(biases);
+}
+
 void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<Part>& parts, int inputs, Format format,
-                 int groups_per_scale, const MaybeArray<1>& table, int steps, const MaybeArray<1>& order, Gate gate,
-                 const MaybeArray<1>& bias) {
+                 int groups_per_scale, const MaybeArray<1>& table, int steps, const MaybeArray<1>& order,
+                 Activation gate, const MaybeArray<1>& bias) {
   require(!parts.empty() && inputs > 0 && inputs <= kWidest, "the matrix is empty or too wide");
   require(groups_per_scale >= 0 && groups_per_scale <= kWidest / kGroup, "groups_per_scale is out of range");
-  std::vector<float> levels = to_vector<float>(table), biases = to_vector<float>(bias);
+  std::vector<float> levels = to_vector<float>(table);
   bool coded = std::get<3>(parts[0]).has_value(), zeroed = std::get<4>(parts[0]).has_value();
   require(format == Format::kHadamard ? groups_per_scale == kLongGroups && !coded
           : format == Format::kFloat8 || has_table(format)
@@ -39,9 +52,9 @@ void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<P
     coding.int_table[i] = uint8_t(std::lrint(levels[i] * steps) + kInt8Offset);
   }
   std::vector<Source> sources;
-  size_t rows = 0, scales_per_row = coding.scales_per_row(ceil_div(inputs, kGroup));
+  size_t scales_per_row = coding.scales_per_row(ceil_div(inputs, kGroup));
   for (auto& [bytes, dtype, mapped, scales, zeros] : parts) {
-    require((rows += bytes.shape(0)) <= kWidest, "the matrix has too many rows");
+    require(bytes.shape(0) <= kWidest, "the matrix has too many rows");
     sources.push_back({reinterpret_cast<const char*>(data_of<uint8_t, 2>(bytes)), int(bytes.shape(0)), dtype,
                        scales ? data_of<float, 2>(*scales) : nullptr, zeros ? data_of<uint8_t, 2>(*zeros) : nullptr,
                        mapped});
@@ -52,55 +65,29 @@ void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<P
                 fits(scales, coded) && fits(zeros, zeroed),
             "a part has the wrong shape");
   }
-  require(rows && (!bias || bias->size() == rows), "the matrix is empty, or its bias doesn't fit");
-  require(gate == Gate::kNone || (sources.size() == 2 && sources[0].rows == sources[1].rows),
-          "a gated matrix has two equal parts");
   std::vector<int> columns = to_vector<int>(order);
   require(!order || (columns.size() == size_t(inputs) && all_below(inputs, columns.data(), columns.data() + inputs)),
           "the order doesn't fit");
-  nb::gil_scoped_release unlocked;
-  FloatMode mode;
-  new (self) Matrix(device, arena, sources, inputs, coding, gate);
-  if (bias) self->set_bias(biases);
+  pack(self, device, arena, sources, inputs, coding, gate, bias);
   self->order = std::move(columns);
 }
 
-void add_experts(Recording& self, std::vector<const Matrix*> gate_ups, std::vector<const Matrix*> downs,
-                 nb::handle rule, Tensor input, Tensor logits, Tensor output, Tensor residual, nb::handle norm,
-                 int hidden_width, int first_hidden, const Gather& gather, bool logits_rows_only) {
-  Routing r = {};
-  read_field(rule, "top", r.top), read_field(rule, "sigmoid", r.sigmoid), read_field(rule, "normalize", r.normalize),
-      read_field(rule, "scale", r.scale);
-  read_field(rule, "groups", r.groups), read_field(rule, "top_groups", r.top_groups),
-      read_field(rule, "group_top", r.group_top);
-  if (!rule.attr("bias").is_none()) {
-    Array<1> bias;
-    read_field(rule, "bias", bias), r.bias = to_vector<float>(bias);
+// Each part is rows of blocks, and a scale for each row.
+void make_block_matrix(Matrix* self, Device& device, Arena& arena,
+                       const std::vector<std::pair<Array<2>, Array<2>>>& parts, int inputs, BlockType type,
+                       Activation gate, const MaybeArray<1>& bias) {
+  Coding coding = block_coding(type);
+  require(inputs > 0 && inputs <= kWidest && inputs % (coding.blocks.groups * kGroup) == 0,
+          "the rows aren't whole blocks");
+  std::vector<Source> sources;
+  for (auto& [bytes, scales] : parts) {
+    require(bytes.shape(0) <= kWidest && bytes.shape(1) == coding.row_bytes({}, inputs) &&
+                scales.shape(0) == bytes.shape(0) && scales.shape(1) == 1,
+            "a part has the wrong shape");
+    sources.push_back({reinterpret_cast<const char*>(data_of<uint8_t, 2>(bytes)), int(bytes.shape(0)), Dtype::kFloat32,
+                       data_of<float, 2>(scales), nullptr, false});
   }
-  self.hold_all(gate_ups), self.hold_all(downs), self.hold(gather.exchange);
-  self.experts({gate_ups, downs, r, input, logits, output, residual, to_norm(norm), hidden_width, first_hidden, gather},
-               logits_rows_only);
-}
-
-void add_attention(Recording& self, const Cache& cache, nb::handle spec, int count, Tensor queries, Tensor keys,
-                   Tensor values, Tensor absorbed, Tensor cos_sin, Tensor output, bool logits_rows_only) {
-  Attention op = {&cache,
-                  0,
-                  0,
-                  {count, queries, keys, values, absorbed, cos_sin, to_norm(spec.attr("query_norm")),
-                   to_norm(spec.attr("key_norm")), false},
-                  0,
-                  1,
-                  1,
-                  output};
-  read_field(spec, "table", op.table), read_field(spec, "layer", op.layer);
-  read_field(spec, "scale", op.scale), read_field(spec, "interleaved", op.heads.interleaved);
-  if (cache.dtype == Dtype::kFloat8)
-    read_field(spec, "key_scale", op.key_scale),
-        read_field(spec, cache.latent ? "key_scale" : "value_scale", op.value_scale);
-  int window;
-  read_field(spec, "window", window);
-  self.hold(&cache), self.attention(std::move(op), window, logits_rows_only);
+  pack(self, device, arena, sources, inputs, coding, gate, bias);
 }
 
 size_t copy_bytes(const Cache& cache, const std::vector<int>& pages) {
@@ -153,28 +140,6 @@ void constrain_slot(Slots& slots, size_t slot, int position, Array<2> masks) {
   for (auto& mask : sampler.grammar_masks) mask.assign(words, words + masks.shape(1)), words += masks.shape(1);
 }
 
-// Returns the tokens, and by index the (ids, values, ranks) of the rows that asked for logprobs.
-nb::tuple run(Recording& program, const Slots& slots, const std::vector<std::tuple<int, int, int, int>>& tuples,
-              const std::vector<const Factors*>& adapters) {
-  require(adapters.empty() || adapters.size() == tuples.size(), "the spans and their adapters differ in number");
-  std::vector<Span> spans;
-  for (auto [slot, start, count, num_logits_rows] : tuples)
-    spans.push_back({slot, start, count, num_logits_rows, adapters.empty() ? nullptr : adapters[spans.size()]});
-  const std::vector<Choice>* choices;
-  {
-    nb::gil_scoped_release unlocked;
-    choices = &program.run(slots, spans);
-  }
-  nb::list tokens;
-  nb::dict logprobs;
-  for (const Choice& choice : *choices) {
-    if (!choice.ids.empty())
-      logprobs[nb::int_(tokens.size())] = nb::make_tuple(choice.ids, choice.values, choice.ranks);
-    tokens.append(choice.token);
-  }
-  return nb::make_tuple(tokens, logprobs);
-}
-
 }  // namespace
 
 NB_MODULE(ISOSERVE_MODULE, m) {
@@ -187,7 +152,30 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .value("float16", Dtype::kFloat16)
       .value("bfloat16", Dtype::kBfloat16)
       .value("fp8", Dtype::kFloat8);
-  nb::enum_<Gate>(m, "Gate").value("none", Gate::kNone).value("silu", Gate::kSilu).value("gelu", Gate::kGelu);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_erf", Activation::kGeluErf)
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("clamped_silu", Activation::kClampedSilu)
+      .value("relu2", Activation::kRelu2)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh);
+  nb::enum_<BlockType>(m, "BlockType")
+      .value("Q4_0", BlockType::kQ4_0)
+      .value("Q4_1", BlockType::kQ4_1)
+      .value("Q5_0", BlockType::kQ5_0)
+      .value("Q5_1", BlockType::kQ5_1)
+      .value("Q8_0", BlockType::kQ8_0)
+      .value("Q4_K", BlockType::kQ4_K)
+      .value("Q5_K", BlockType::kQ5_K)
+      .value("Q6_K", BlockType::kQ6_K)
+      .value("IQ4_NL", BlockType::kIQ4_NL)
+      .value("IQ4_XS", BlockType::kIQ4_XS)
+      .value("MXFP4", BlockType::kMXFP4)
+      .value("MXFP4_PAIRS", BlockType::kMXFP4Pairs)
+      .value("NVFP4_PAIRS", BlockType::kNVFP4Pairs);
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
@@ -218,6 +206,9 @@ NB_MODULE(ISOSERVE_MODULE, m) {
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", make_matrix, "device"_a, "arena"_a, "parts"_a, "inputs"_a, "format"_a, "groups_per_scale"_a,
            "table"_a.none(), "steps"_a, "order"_a.none(), "gate"_a, "bias"_a.none(), nb::keep_alive<1, 3>())
+      .def("__init__", make_block_matrix, "device"_a, "arena"_a, "parts"_a, "inputs"_a, "type"_a, "gate"_a,
+           "bias"_a.none(), nb::keep_alive<1, 3>())
+      .def_rw("activation", &Matrix::activation)
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs)
       .def_prop_ro("bytes", &Matrix::bytes);
@@ -240,8 +231,11 @@ NB_MODULE(ISOSERVE_MODULE, m) {
            })
       .def("page_bytes", &CacheShape::page_bytes);
   nb::class_<Cache>(m, "Cache")
-      .def(nb::init<const CacheShape&, int, int, int>())
+      .def(nb::init<const CacheShape&, int, int, int, size_t>(), "shape"_a, "pages"_a, "part"_a, "parts"_a,
+           "page_stride"_a = 0)
+      .def("view", &Cache::view)
       .def_prop_ro("piece_width", [](const Cache& self) { return piece_width(self); })
+      .def("copy_bytes", copy_bytes)
       .def("read", read_pages)
       .def("write", write_pages)
       .def("fill", [](Cache& cache, int page, uint8_t byte) {
@@ -289,56 +283,7 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .def("constrain", constrain_slot)
       .def("bind", bind_slot);
 
-  nb::class_<Recording>(m, "Program")
-      .def(nb::init<Device&, int>(), nb::keep_alive<1, 2>())
-      .def("tensor", &Program::tensor)
-      .def(
-          "embed",
-          [](Recording& self, const Matrix* table, int first, int vocabulary, float scale, Tensor output) {
-            self.hold(table), self.embed(table, first, vocabulary, scale, output);
-          },
-          "table"_a.none(), "first"_a, "vocabulary"_a, "scale"_a, "output"_a)
-      .def("rope_cos_sin", &Program::rope_cos_sin)
-      .def(
-          "linear",
-          [](Recording& self, const Matrix& matrix, Tensor input, Tensor output, Tensor residual, nb::handle norm,
-             bool logits_rows_only) {
-            self.hold(&matrix), self.linear(matrix, input, output, residual, to_norm(norm), logits_rows_only);
-          },
-          "matrix"_a, "input"_a, "output"_a, "residual"_a, "norm"_a.none(), "logits_rows_only"_a)
-      .def(
-          "per_head",
-          [](Recording& self, std::vector<const Matrix*> matrices, Tensor input, Tensor output, bool logits_rows_only) {
-            self.hold_all(matrices), self.per_head(matrices, input, output, logits_rows_only);
-          })
-      .def("add_normed",
-           [](Recording& self, Tensor input, Tensor output, Tensor residual, nb::handle norm, bool logits_rows_only) {
-             self.add_normed(input, output, residual, to_norm(norm), logits_rows_only);
-           })
-      .def("experts", add_experts)
-      .def("attention", add_attention)
-      .def("select_logits_rows", &Program::select_logits_rows)
-      .def("join_pieces",
-           [](Recording& self, const Cache& cache, int window, float value_scale, Tensor pieces, Tensor output,
-              bool logits_rows_only) {
-             self.hold(&cache);
-             self.join_pieces({&cache, window, cache.dtype == Dtype::kFloat8 ? value_scale : 1, pieces, output},
-                              logits_rows_only);
-           })
-      .def("collective",
-           [](Recording& self, const Gather& how, Tensor from, Tensor to, bool logits_rows_only) {
-             require(how.exchange, "there is no other rank");
-             self.hold(how.exchange), self.collective(*how.exchange, how.collective, from, to, logits_rows_only);
-           })
-      .def(
-          "sample",
-          [](Recording& self, const Matrix* head, int first, Tensor input, nb::handle norm, const Gather& gather,
-             bool chooses) {
-            self.hold(head), self.hold(gather.exchange);
-            self.sample(head, first, input, to_norm(norm), gather, chooses);
-          },
-          "head"_a.none(), "first"_a, "input"_a, "norm"_a, "gather"_a, "chooses"_a)
-      .def("run", run);
+  bind_program(m);
 
   // Lists what this processor can run, built or not, fastest first. Only the portable module is safe to import for
   // this.

@@ -125,13 +125,44 @@ void Program::add_normed(Tensor input, Tensor output, Tensor residual, Norm norm
   });
 }
 
+void Program::combine(Combine op, bool logits_rows_only) {
+  check_own({op.input, op.gate, op.residual, op.output});
+  int width = op.output.width;
+  require(op.input.width == width && (!op.gate.data || op.gate.width == width || op.gate.width == 1) &&
+              (!op.residual.data || op.residual.width == width),
+          "the tensors differ in width");
+  operations_.push_back([=, this] { op.run(device_, batch_.count(logits_rows_only)); });
+}
+
+void Program::normalize(Normalize op, bool logits_rows_only) {
+  check_own({op.input, op.output});
+  auto fits = [&](const Norm& norm) { return norm.width && norm.width * op.norms.size() == size_t(op.input.width); };
+  require(!op.norms.empty() && std::ranges::all_of(op.norms, fits) && op.output.width == op.input.width,
+          "the norms don't fit their tensors");
+  operations_.push_back([=, this] { op.run(device_, batch_.count(logits_rows_only)); });
+}
+
+void Program::embed_positions(std::vector<float> table, int period, Tensor output) {
+  check_own({output});
+  require(period > 0 && output.width && !table.empty() && table.size() % output.width == 0,
+          "the table doesn't fit its output");
+  operations_.push_back([=, this] {
+    for (size_t r = 0; r < batch_.rows.size(); ++r) {
+      size_t first = std::min(size_t(batch_.rows[r].position / period) * output.width, table.size() - output.width);
+      std::copy_n(&table[first], output.width, output.row(r));
+    }
+  });
+}
+
 void Program::experts(Experts op, bool logits_rows_only) {
   check_own({op.input, op.logits, op.output, op.residual}), check_padded(op.output);
   const Routing& routing = op.routing;
   int count = op.logits.width;
   require((op.gate_ups.empty() || int(op.gate_ups.size()) == count) &&
               int(op.downs.size()) == (op.output.width ? count : 0) &&
-              (routing.bias.empty() || int(routing.bias.size()) == count) && op.residual.width == op.output.width,
+              (routing.bias.empty() || int(routing.bias.size()) == count) &&
+              (routing.expert_scales.empty() || int(routing.expert_scales.size()) == count) &&
+              (!op.residual.data || op.residual.width == op.output.width),
           "the experts don't fit their tensors");
   require(routing.groups > 0 && count % routing.groups == 0 && routing.top_groups > 0 &&
               routing.top_groups <= routing.groups && routing.top > 0 &&
@@ -159,18 +190,22 @@ void Program::experts(Experts op, bool logits_rows_only) {
 void Program::attention(Attention op, int window, bool logits_rows_only) {
   const Cache& cache = *op.cache;
   const Heads& heads = op.heads;
-  check_own({heads.queries, heads.keys, heads.values, heads.absorbed, heads.cos_sin, op.output});
+  check_own({heads.queries, heads.keys, heads.values, heads.absorbed, heads.cos_sin, op.output, op.mask});
   int64_t size = cache.head_size, plain = cache.latent;
-  bool fits = plain ? cache.heads == 1 && heads.absorbed.width == heads.count * plain &&
+  auto fits_head = [&](const Norm& norm) { return !norm.width || norm.width == size; };
+  bool stores = heads.keys.data;
+  bool fits = plain ? stores && heads.absorbed.width == heads.count * plain && heads.cos_sin.width == size - plain &&
                           heads.queries.width >= heads.count * (size - plain) && heads.key_norm.width == plain
                     : !heads.absorbed.data && heads.queries.width == heads.count * size &&
-                          heads.values.width == cache.heads * size && heads.key_norm.width == heads.query_norm.width &&
-                          (!heads.key_norm.width || heads.key_norm.width == size);
+                          heads.values.width == heads.keys.width && fits_head(heads.query_norm) &&
+                          fits_head(heads.key_norm) && heads.cos_sin.width <= size && heads.cos_sin.width % 2 == 0;
   require(fits && op.table >= 0 && op.layer >= 0 && op.layer < cache.layers && window >= 0 && heads.count > 0 &&
-              heads.count % cache.heads == 0 && heads.keys.width == cache.heads * size &&
-              heads.cos_sin.width == size - plain &&
+              heads.count % cache.heads == 0 && heads.keys.width == (stores ? cache.heads * size : 0) &&
+              (!heads.selected || (logits_rows_only && !stores)) &&
+              (op.sinks.empty() || int(op.sinks.size()) == heads.count) &&
               op.output.width == int64_t(heads.count) * (cache.parts > 1 ? piece_width(cache) : cache.value_size()),
           "the cache doesn't fit its tensors");
+  if (op.mask.data) max_length_ = std::min(max_length_, 32 * int64_t(op.mask.width));
   pages_ = std::min(pages_, cache.pages);
   tables_.emplace(op.table, window);
   operations_.push_back([this, op, &plan = plans_[{logits_rows_only, heads.count, cache.heads, op.table, window}]] {
@@ -178,10 +213,38 @@ void Program::attention(Attention op, int window, bool logits_rows_only) {
   });
 }
 
+void Program::indexer(Indexer op) {
+  const Attention& scores = op.scores;
+  const Cache& cache = *scores.cache;
+  const Heads& heads = scores.heads;
+  check_own({heads.queries, heads.keys, heads.cos_sin, op.head_weights, scores.output});
+  int64_t size = cache.head_size;
+  require(cache.latent == size && cache.parts == 1 && cache.dtype != Dtype::kFloat8 && scores.table >= 0 &&
+              scores.layer >= 0 && scores.layer < cache.layers && heads.count > 0 && op.top > 0 &&
+              heads.queries.width == heads.count * size && heads.keys.width == size && !heads.query_norm.width &&
+              heads.key_norm.width == size && heads.cos_sin.width <= size && heads.cos_sin.width % 2 == 0 &&
+              op.head_weights.width == heads.count,
+          "the indexer doesn't fit its tensors");
+  max_length_ = std::min(max_length_, 32 * int64_t(scores.output.width));
+  pages_ = std::min(pages_, cache.pages);
+  tables_.emplace(scores.table, 0);
+  operations_.push_back([=, this] { op.run(device_, batch_); });
+}
+
+void Program::recurrence(Recurrence op, int num_states) {
+  for (Tensor input : op.inputs) check_own({input});
+  check_own({op.output}), op.check();
+  require(state_table_ < 0 || (state_table_ == op.table && num_states_ == num_states),
+          "the layers differ in their states");
+  state_table_ = op.table, num_states_ = num_states;
+  operations_.push_back([=, this] { op.run(device_, batch_); });
+}
+
 void Program::join_pieces(JoinPieces op, bool logits_rows_only) {
   check_own({op.pieces, op.output});
   int64_t size = op.cache->value_size();
   require(op.window >= 0 && op.output.width % size == 0 &&
+              (op.sinks.empty() || int64_t(op.sinks.size()) == op.output.width / size) &&
               op.pieces.width == op.output.width / size * op.cache->parts * piece_width(*op.cache),
           "the pieces don't fit their output");
   operations_.push_back([=, this] { op.run(device_, batch_, logits_rows_only); });
@@ -202,7 +265,8 @@ void Program::select_logits_rows(Tensor input, Tensor output) {
   });
 }
 
-void Program::sample(const Matrix* head, int first_token, Tensor input, Norm norm, Gather gather, bool chooses) {
+void Program::sample(const Matrix* head, int first_token, Tensor input, Norm norm, Gather gather, bool chooses,
+                     float logit_cap) {
   check_own({input});
   int vocabulary = vocabulary_, outputs = head ? head->outputs : 0;
   require(vocabulary && first_token >= 0 && outputs <= vocabulary - first_token &&
@@ -223,6 +287,7 @@ void Program::sample(const Matrix* head, int first_token, Tensor input, Norm nor
       if (!chooses) continue;
       device_.pool.run(count, [&](int r, int thread) {
         const Row& row = batch_.rows[batch_.logits_rows[first + r]];
+        if (logit_cap) soft_cap(logits.row(r), vocabulary, logit_cap);
         choices_[first + r] = slots_->samplers[row.slot]->choose(logits.row(r), vocabulary, row, device_.local[thread]);
       });
     }
@@ -234,11 +299,12 @@ void Program::expand(std::span<const Span> spans) {
   for (auto& adapters : batch_.adapters) adapters.clear();
   batch_.table_stride = slots_->max_pages;
   bool adapted = std::ranges::any_of(spans, &Span::adapter);
-  for (auto [slot, start, count, num_logits_rows, adapter] : spans) {
+  for (const Span& span : spans) {
+    auto [slot, start, count, num_logits_rows, adapter] = span;
     require(size_t(slot) < slots_->samplers.size() && slots_->samplers[slot], "the slot is empty");
     require(start >= 0 && count > 0 && num_logits_rows >= 0 && num_logits_rows <= count &&
                 size_t(start) + count <= std::min(slots_->max_tokens, slots_->max_pages * kPageTokens) &&
-                batch_.rows.size() + count <= size_t(max_rows_),
+                int64_t(start) + count <= max_length_ && batch_.rows.size() + count <= size_t(max_rows_),
             "the span doesn't fit");
     const int32_t *tokens = slots_->tokens + slot * slots_->max_tokens,
                   *page_tables = slots_->page_tables + slot * slots_->num_tables * slots_->max_pages;
@@ -249,6 +315,11 @@ void Program::expand(std::span<const Span> spans) {
       require(all_below(pages_, pages + first_visible(start, window) / kPageTokens,
                         pages + ceil_div(start + count, kPageTokens)),
               "a page is out of range");
+    }
+    if (state_table_ >= 0) {
+      require(size_t(state_table_) < slots_->num_tables && slots_->max_pages * sizeof(int32_t) >= sizeof(StatePlan),
+              "the state table is out of range");
+      reinterpret_cast<const StatePlan*>(page_tables + state_table_ * slots_->max_pages)->check(span, num_states_);
     }
     if (num_logits_rows && chooses_) slots_->samplers[slot]->check_ids(vocabulary_, tokens, start + count);
     for (int i = 0; i < count; ++i) {

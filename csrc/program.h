@@ -8,8 +8,10 @@
 #include <span>
 #include <tuple>
 
-#include "attention.h"
 #include "experts.h"
+#include "indexer.h"
+#include "recurrence.h"
+#include "rows.h"
 #include "sampler.h"
 
 namespace isoserve {
@@ -36,14 +38,20 @@ class Program {
   // Cuts both tensors into a slice for each matrix, which reads the start of its own.
   void per_head(std::vector<const Matrix*> matrices, Tensor input, Tensor output, bool logits_rows_only);
   void add_normed(Tensor input, Tensor output, Tensor residual, Norm norm, bool logits_rows_only);
+  void combine(Combine op, bool logits_rows_only);
+  void normalize(Normalize op, bool logits_rows_only);
+  // Gives each row the row `position / period` of a table, or the last one for a later position.
+  void embed_positions(std::vector<float> table, int period, Tensor output);
   void experts(Experts op, bool logits_rows_only);
   void attention(Attention op, int window, bool logits_rows_only);
+  void indexer(Indexer op);
+  void recurrence(Recurrence op, int num_states);
   void join_pieces(JoinPieces op, bool logits_rows_only);
   void collective(Exchange& exchange, Collective collective, Tensor from, Tensor to, bool logits_rows_only);
   void select_logits_rows(Tensor input, Tensor output);
   // Computes logits for a few rows at a time, and samples from them. A rank that doesn't choose tokens only
-  // sends its columns of the logits.
-  void sample(const Matrix* head, int first, Tensor input, Norm norm, Gather gather, bool chooses);
+  // sends its columns of the logits. A `logit_cap` other than 0 bounds them softly.
+  void sample(const Matrix* head, int first, Tensor input, Norm norm, Gather gather, bool chooses, float logit_cap);
 
   // Runs one step, and returns a choice for each logits row.
   const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans);
@@ -73,6 +81,10 @@ class Program {
   std::map<std::tuple<bool, int, int, int, int>, AttentionPlan> plans_;
   // Each page table that a layer reads, with that layer's window.
   std::set<std::pair<int, int>> tables_;
+  // The table that holds each sequence's `StatePlan`, if the model has recurrent layers.
+  int state_table_ = -1, num_states_ = 0;
+  // The positions that the masks of sparse attention have room for.
+  int64_t max_length_ = std::numeric_limits<int>::max();
   std::vector<std::function<void()>> operations_;
 
   const Slots* slots_ = nullptr;

@@ -61,6 +61,19 @@ INLINE void store(void* to, T value) {
   memcpy(to, &value, sizeof value);
 }
 
+// These two touch only the first `count` floats, which may be none or more than a vector. Other lanes load as zero.
+INLINE F load_some(const float* from, int count) {
+  if (__builtin_expect(count >= kLanes, true)) return load<F>(from);
+  float some[kLanes] = {};
+  for (int i = 0; i < count; ++i) some[i] = from[i];
+  return load<F>(some);
+}
+
+INLINE void store_some(float* to, F value, int count) {
+  if (__builtin_expect(count >= kLanes, true)) return store(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
 INLINE F splat(float value) { return value - F{}; }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
@@ -406,7 +419,8 @@ INLINE I double_quad_dot(const U (&weights)[2], const U (&inputs)[2], I sum) {
 #endif
 }
 
-// Like quad_dot, for weights below 16. A sum that starts at zero may take eight calls, and then finish_small_dots.
+// Like quad_dot, for small weights. A sum that starts at zero may take eight calls with weights below 32, or four
+// with weights below 64, and then finish_small_dots.
 #if defined(ISOSERVE_X86) && !defined(ISOSERVE_VNNI)
 INLINE I small_dot(U weights, U inputs, I sum) {
   return I(Shorts(sum) + Shorts(ISOSERVE_X86(maddubs_epi16)(Native(weights), Native(inputs))));

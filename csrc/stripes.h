@@ -54,11 +54,18 @@ inline unsigned stripes_of(int hidden, int visible) {
   return (run | run >> kStripes) & ((1u << kStripes) - 1);
 }
 
-// Finishes the softmax: divides the merged values by the sum of exponentials.
-inline void normalize(Partials& partials, int stripe, const CacheShape& cache, float value_scale, float* out) {
+// Finishes the softmax: divides the merged values by the sum of exponentials. A sink, if there is one, joins that
+// sum as the score of a position whose value is zero.
+inline void normalize(Partials& partials, int stripe, const CacheShape& cache, float value_scale, const float* sink,
+                      float* out) {
   int size = cache.value_size(), whole = size / kLanes * kLanes;
   float *values = partials.values() + stripe * round_up(size, kGroup), sum = partials.sums[stripe];
   float scale = value_scale * cache.gain();
+  if (sink) {
+    float own = partials.maxima[stripe], top = *sink > own ? *sink : own;
+    F factor = exp(splat(own - top));
+    sum = fma(splat(sum), factor, exp(splat(*sink - top)))[0], scale *= factor[0];
+  }
   for (int i = 0; i < whole; i += kLanes) store(out + i, load<F>(values + i) / sum * scale);
   for (int i = whole; i < size; ++i) out[i] = values[i] / sum * scale;
 }

@@ -114,6 +114,9 @@ class Stats(msgspec.Struct, array_like=True):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    # The states of recurrent layers that sequences hold, and the snapshots that the prefix cache has.
+    held_states: int = 0
+    snapshots: int = 0
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
@@ -130,6 +133,8 @@ class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
     threads: int
     weight_bytes: int
     cache_bytes: int
+    # The part of the cache that holds the states of recurrent layers.
+    state_bytes: int = 0
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -149,6 +154,10 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     cache_bytes: int
     # The cache has the memory for this many pages of tokens in every layer.
     pages: int
+    # With recurrent layers, it also has this many states, which take this much of it.
+    states: int = 0
+    state_bytes: int = 0
+    max_num_seqs: int = 0
     ranks: tuple[RankInfo, ...] = ()
     # Where the model and any draft model were found, by their names. See `Config.folders`.
     folders: dict[str, bytes] = {}

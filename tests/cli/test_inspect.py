@@ -13,7 +13,7 @@ from isoserve.cli import main
 from support.driver import all_scores, start
 from support.full_size_configs import FULL_SIZE, QUANTIZATION_CONFIGS
 from support.paths import PUBLISHED
-from support.toy_families import FAMILIES, family_weights, module_shapes, write_family
+from support.toy_families import FAMILIES, FIRST_FAMILIES, family_weights, module_shapes, write_family
 from support.toys import tokens
 
 needs_published = pytest.mark.skipif(
@@ -39,8 +39,12 @@ def test_inspect_predicts_the_sizes_of_a_loaded_model(tmp_path, capsys, family):
     report = inspect(capsys, model, "--max-model-len", 160, "--kv-cache-memory-bytes", 2**20)
     assert report["Supported"] == f"yes, as {FAMILIES[family]['model_type']} in bfloat16"
     assert number(report["Parameters"]) == sum(x.size for x in family_weights(FAMILIES[family]).values())
-    assert number(report["Cache per token"]) == info.cache_bytes // (16 * info.pages)
-    assert number(report["Requests that fit"]) == info.pages // 10
+    assert number(report["Cache per token"]) == (info.cache_bytes - info.state_bytes) // (16 * info.pages)
+    assert info.cache_bytes <= 2**20
+    if info.states:
+        assert f"({info.state_bytes // info.states:,} bytes) for each" in report["Recurrent state"]
+    if "Sliding window" not in report or family in FIRST_FAMILIES:
+        assert number(report["Requests that fit"]) == min(info.pages // 10, info.states // 2 or 2**20)
 
 
 @pytest.mark.parametrize(

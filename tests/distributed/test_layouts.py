@@ -32,8 +32,15 @@ SETTINGS = [
     {"quantization": "fp8", "dtype": "float16"},
 ]
 QUICK = [("llama", 3, 1), ("gemma3", 4, 2), ("qwen3_moe", 2, 1), ("deepseek_v3", 4, 4)]
-# Each layout meets two families in turn, and DeepSeek V3.
-ROTATION = zip(itertools.cycle(FAMILIES), LAYOUTS * 2)
+QUICK += [
+    ("qwen3_5_moe", 4, 1),
+    ("nemotron_h", 2, 2),
+    ("gemma4_moe", 3, 1),
+    ("gpt_oss", 2, 2),
+    ("deepseek_v32", 2, 2),
+]
+# Each family meets two layouts, and each layout meets DeepSeek V3.
+ROTATION = zip([*FAMILIES, *FAMILIES], itertools.cycle(LAYOUTS))
 ALL = sorted({(family, *each) for family, each in ROTATION} | {("deepseek_v3", *each) for each in LAYOUTS})
 CASES = ALL if EVERYTHING else QUICK
 

@@ -1,6 +1,7 @@
 """One request, one answer: a seeded mix of everything that must not matter, on toy models."""
 
 import functools
+import re
 
 import pytest
 
@@ -12,6 +13,7 @@ from isoserve.request import Stats
 from support import mix
 from support.driver import CPU_FORMATS, Reply, cold, request, run, start
 from support.mix import check_mix, write_adapters
+from support.newer_families import HYBRIDS, NEWER
 from support.quantized.fixtures import FIXTURES, model_folder
 from support.toy_families import FAMILIES, family_weights, write_family
 from support.toys import ODD, tokens, toy_config, toy_weights, write_toy
@@ -45,6 +47,7 @@ VARIANTS = {
     "gemma3": [{"sliding_window": window} for window in (3, 45, 150)],
     "deepseek_v2": [{}, {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}, {}],
     "deepseek_v3": [{}, {"toy_cache_scales": True}, {"fp8_block": (32, 32)}, {}],
+    **{family: [{}] * (3 if family in HYBRIDS else 2 if "gemma" in family else 1) for family in NEWER},
 }
 TURNS = [(family, changes) for family, variants in VARIANTS.items() for changes in variants]
 CACHES = ["auto", "fp8", "float16", "auto", "float32"]
@@ -57,7 +60,12 @@ def test_any_mix_equals_cold_in_every_family(tmp_path, family):
         changes = TURNS[turn][1]
         model = write_family(tmp_path / "model", family, **changes)
         # The same but for its last norm, so that it is right only some of the time.
-        config, norm = FAMILIES[family] | changes, "model.norm.weight"
+        config = FAMILIES[family] | changes
+        [norm] = (
+            name
+            for name in family_weights(config)
+            if re.fullmatch(r"\w+\.\w*norm\w*\.weight", name) and "per_layer" not in name
+        )
         weights = family_weights(config) | {norm: family_weights(config, seed=1)[norm]}
         draft = write_toy(tmp_path / "draft", config, weights)
         # Formats, caches, adapters and speculations come round at different rates, so their pairings vary.
@@ -65,7 +73,7 @@ def test_any_mix_equals_cold_in_every_family(tmp_path, family):
         cache = "fp8" if "toy_cache_scales" in changes else CACHES[turn % len(CACHES)]
         adapters = write_adapters(tmp_path, model) if turn % 4 != 3 else []
         check_mix(model, draft, settings | {"kv_cache_dtype": cache}, 1000 + turn, totals, adapters, 12)
-    assert totals.draft_tokens
+    assert totals.draft_tokens or len(VARIANTS[family]) == 1
 
 
 @pytest.mark.parametrize("name", FIXTURES)

@@ -30,7 +30,7 @@ def sized(memory, length=8192, **settings):
         weight_bytes=624 * MIB,
         step_bytes=100 * MIB,
         memory=memory,
-    )
+    )[:2]
 
 
 def test_the_flags_and_the_memory_set_the_size_of_the_cache():

@@ -15,22 +15,24 @@ import msgspec
 import numpy as np
 import pytest
 
+from isoserve.backends.recurrent import MAX_PENDING_TOKENS, NO_STATE, PLAN_SIZE
 from isoserve.config import PAGE_SIZE, Config, Speculation
 from isoserve.engine import engine as engine_module
 from isoserve.engine.kv_cache import manager
 from isoserve.engine.kv_cache.manager import CacheManager
 from isoserve.engine.kv_cache.page_pool import PagePool
 from isoserve.engine.kv_cache.sizing import blocks_per_request
+from isoserve.engine.kv_cache.states import StateManager
 from isoserve.engine.runner import Runner
 from isoserve.engine.scheduler import Scheduler, SchedulerConfig
 from isoserve.engine.sequence import Sequence
 from isoserve.engine.speculation import ModelDrafter, NgramDrafter
 from isoserve.request import Logprobs
 from support.driver import Reply, request
-from support.kv_cache import MODELS, check_bookkeeping, layout_of, published_pages
+from support.kv_cache import HYBRID_MODELS, MODELS, check_bookkeeping, layout_of, published_pages
 
 MAX_MODEL_LEN = 128
-NUM_RUNS = 600 if os.environ.get("ISOSERVE_LONG") else 24
+NUM_RUNS = 600 if os.environ.get("ISOSERVE_LONG") else 36
 # A cache salt and an adapter. Tenants must never share a page. A request's seed is its tenant's index.
 TENANTS = [(None, None), ("x", None), (None, "x")]
 
@@ -64,7 +66,7 @@ def expected_reply(each):
 class FakeBatch:
     def __init__(self, num_slots, num_tables):
         self.tokens = np.zeros((num_slots, MAX_MODEL_LEN), np.int32)
-        self.page_tables = np.zeros((num_slots, num_tables, MAX_MODEL_LEN // PAGE_SIZE), np.int32)
+        self.page_tables = np.zeros((num_slots, num_tables, PLAN_SIZE), np.int32)
         self.bindings = {}
 
     def bind(self, slot, sampling, prompt_length, mode, adapter):
@@ -75,13 +77,40 @@ class FakeProgram:
     def __init__(self, cache, is_draft_model):
         self.cache, self.is_draft_model = cache, is_draft_model
         self.entries = np.zeros((cache.num_pages, PAGE_SIZE), np.int64)
+        # By state: how many tokens it has seen, and the hashes of the last of those and of the pending ones.
+        self.states = {}
+
+    def recur(self, plan, start, hashes, sources, written):
+        """Checks one span's plan, and notes what it reads and writes."""
+        (first, end), (source, position), target, *snapshots = plan[:PLAN_SIZE].reshape(-1, 2).tolist()
+        assert (first, end) == (start, len(hashes)) and 0 <= end - target[1] <= MAX_PENDING_TOKENS
+        if source == NO_STATE:
+            assert start == 0
+        else:
+            seen, kept = self.states[source]
+            assert (seen, kept[: start - seen + 1]) == (position, hashes[position - 1 : start]), (
+                "a state holds other tokens"
+            )
+            sources.update([source] if source != target[0] else [])
+        for index, (state, at) in enumerate([target, *snapshots]):
+            if state != NO_STATE:
+                assert state not in written and position <= at <= target[1]
+                written[state] = at, hashes[at - 1 : at if index else end]
 
     def run(self, batch, rows):
-        sampled, reports, reads = [], {}, []
+        sampled, reports, reads, sources, written_states = [], {}, [], set(), {}
         unwritable = published_pages(self.cache)
         for slot, start, count, num_logits_rows in rows:
             (tenant, prompt_length), end = batch.bindings[slot], start + count
             hashes = prefix_hashes(tenant, batch.tokens[slot, :end].tolist())
+            if self.cache.states:
+                self.recur(
+                    batch.page_tables[slot, self.cache.layout.state_table],
+                    start,
+                    hashes,
+                    sources,
+                    written_states,
+                )
             for group in self.cache.layout.groups:
                 first = max(0, start + 1 - group.spec.window) if group.spec.window else 0
                 # `pages` and `contents` are indexed by page table and by visible position.
@@ -103,6 +132,12 @@ class FakeProgram:
                 else:
                     sampled.append(next_token(hashes[position], self.is_draft_model))
                 reports[len(sampled) - 1] = logprobs_report(sampled[-1], hashes[position])
+        if self.cache.states:
+            published = {
+                node.blocks[-1].pages[0] for node in self.cache.tree.nodes.values() if node.blocks[-1]
+            }
+            assert not written_states.keys() & (sources | published), "a shared state is written"
+            self.states |= written_states
         for pages, offsets, contents in reads:
             assert (self.entries[pages, offsets] == contents).all(), (
                 "a page is unwritten or holds other tokens"
@@ -111,7 +146,7 @@ class FakeProgram:
 
 
 def random_engine(seed, rng, monkeypatch):
-    """Returns a real engine on fake models. Any 12 seeds in a row pair each model with each drafter."""
+    """Returns a real engine on fake models. Any 18 seeds in a row pair each model with each drafter."""
     chunked, num_shards = rng.random() < 0.8, rng.choice([1, 1, 2, 4])
     max_step_tokens = rng.choice([8, 20, 200]) if chunked else MAX_MODEL_LEN
     config = SchedulerConfig(
@@ -122,15 +157,15 @@ def random_engine(seed, rng, monkeypatch):
         enable_prefix_caching=rng.random() < 0.9,
         by_priority=rng.random() < 0.4,
     )
-    models, method = list(MODELS.values()), ["none", "ngram", "draft_model"][seed % 3]
-    layouts = [layout_of(models[seed % len(models)])]
+    models, method = list((HYBRID_MODELS | MODELS).values()), ["none", "ngram", "draft_model"][seed % 3]
+    layouts = [layout_of(models[seed // 3 % len(models)])]
     if method == "draft_model":
-        layouts.append(layout_of(rng.choice(models), first_table=layouts[0].num_tables))
+        layouts.append(layout_of(rng.choice(models), first_table=layouts[0].end_table))
     smallest = num_shards * blocks_per_request(layouts, MAX_MODEL_LEN, max_step_tokens, num_shards)
-    num_blocks = rng.choice([smallest, 12, 40])
+    num_blocks, num_states = rng.choice([smallest, 12, 40]), 2 * config.max_num_seqs + rng.choice([0, 0, 10])
 
-    batch = FakeBatch(config.max_num_seqs, sum(layout.num_tables for layout in layouts))
-    caches = [CacheManager(layout, num_blocks, max_step_tokens, num_shards) for layout in layouts]
+    batch = FakeBatch(config.max_num_seqs, layouts[-1].end_table)
+    caches = [CacheManager(layout, num_blocks, max_step_tokens, num_shards, num_states) for layout in layouts]
     runners = [
         Runner(batch, FakeProgram(cache, cache is not caches[0]), cache, "raw_logprobs") for cache in caches
     ]
@@ -287,6 +322,22 @@ def keep_passed_blocks(monkeypatch):
     monkeypatch.setattr(CacheManager, "_release_passed_blocks", lambda *_: None)
 
 
+def apply_draft_tokens_to_the_state(monkeypatch):
+    plan = StateManager.plan
+    monkeypatch.setattr(
+        StateManager, "plan", lambda self, sequence, start, _, end: plan(self, sequence, start, end, end)
+    )
+
+
+def let_go_of_a_snapshot_before_it_is_read(monkeypatch):
+    resume = StateManager.resume
+    monkeypatch.setattr(
+        StateManager,
+        "resume",
+        lambda self, each, state, at: (resume(self, each, state, at), self.pool.release(state)),
+    )
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -296,10 +347,12 @@ def keep_passed_blocks(monkeypatch):
         preempt_the_oldest,
         release_a_visible_block,
         keep_passed_blocks,
+        apply_draft_tokens_to_the_state,
+        let_go_of_a_snapshot_before_it_is_read,
     ],
 )
 def test_the_state_machine_finds_a_planted_fault(monkeypatch, plant):
     plant(monkeypatch)
-    with pytest.raises(AssertionError):
-        for seed in range(24):
+    with pytest.raises((AssertionError, IndexError)):  # A state that runs ahead may leave its table.
+        for seed in range(36):
             StateMachine(seed, monkeypatch).run()

@@ -17,7 +17,7 @@ from isoserve.errors import SetupError
 from isoserve.models import gemma3
 from isoserve.models.layers import attention, mlp, moe, rope
 from support.driver import all_scores, start
-from support.toy_families import FAMILIES, family_weights, write_family
+from support.toy_families import FAMILIES, FIRST_FAMILIES, family_weights, write_family
 from support.toys import tokens, write_toy
 
 # Past every toy's window, and past RoPE's original length.
@@ -30,7 +30,7 @@ GROUPED = {
     "routed_scaling_factor": 16.0,
 }
 CHANGES = {
-    **{family: {} for family in FAMILIES if family != "llama"},
+    **{family: {} for family in FIRST_FAMILIES if family != "llama"},
     "mistral: no window": {"sliding_window": None},
     "mixtral: window": {"sliding_window": 19},
     "qwen2: window": {"use_sliding_window": True},

@@ -187,6 +187,69 @@ def gelu(x):
     return x / inverse_sigmoid(x * fma(x * x, f32(0.044715 * slope), f32(slope)))
 
 
+def gelu_erf(x):
+    t, series = 1 / fma(abs(x), f32(0.2316418883), f32(1)), f32(0.5307027145)
+    for term in (-0.7265760135, 0.7107068705, -0.142248368, 0.127414796):
+        series = fma(series, t, f32(term))
+    tail = series * t * exp(x * x * f32(-0.5))
+    return x * np.where(x < 0, tail, 1 - tail)
+
+
+def tanh(x):
+    e = exp(-2 * abs(x))
+    return np.where(x < 0, -1, 1).astype(f32) * ((1 - e) / (1 + e))
+
+
+def softplus(x):
+    e, series = exp(-abs(x)), f32(0)
+    t = e / (2 + e)
+    for n in range(15, 0, -2):
+        series = fma(series, t * t, f32(2) / f32(n))
+    return fma(series, t, np.maximum(x, 0))
+
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_erf": gelu_erf,
+    "quick_gelu": lambda x: x / inverse_sigmoid(x * f32(1.702)),
+    "clamped_silu": lambda x: ACTIVATIONS["quick_gelu"](np.minimum(x, 7)),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "sigmoid": lambda x: 1 / inverse_sigmoid(x),
+    "tanh": tanh,
+}
+
+
+def gated(activation, gate, x):
+    return ACTIVATIONS[activation](gate) * (np.clip(x, -7, 7) + 1 if activation == "clamped_silu" else x)
+
+
+def convolve(x, taps, bias):
+    """x is [position, channel], and `taps` is [channel, tap] with the oldest first."""
+    earlier, total = np.pad(x, ((taps.shape[1] - 1, 0), (0, 0))), np.zeros_like(x)
+    for tap in range(taps.shape[1]):
+        total = fma(taps[:, tap], earlier[tap : tap + len(x)], total)
+    return total if bias is None else total + bias
+
+
+def scan(queries, keys, values, decays, gains, delta):
+    """Each argument is [position, head, dimension]. Without `delta` the rule is Mamba2's, less its skip."""
+
+    def recall(vectors):
+        total = f32(0)
+        for i in range(vectors.shape[1]):
+            total = fma(state[:, i], vectors[:, i, None], total)
+        return total
+
+    state, results = np.zeros((*keys.shape[1:], values.shape[2]), f32), []
+    for query, key, value, decay, gain in zip(queries, keys, values, decays, gains, strict=True):
+        update = (fma(-decay, recall(key), value) if delta else value) * gain
+        state = fma(key[..., None], update[:, None], state * decay[..., None])
+        results.append(recall(query))
+    return np.stack(results)
+
+
 def cos_sin(angle):
     angle = np.float64(angle)
     r = angle - np.rint(angle * (1 / (2 * np.pi))) * (2 * np.pi)
@@ -213,13 +276,15 @@ def merge(a, b):
     return top, *(np.where(b[0] == -np.inf, a[i], both[i - 1]) for i in (1, 2))
 
 
-def attend(queries, keys, values, dtype, scale, window=0, cache_scales=(1, 1)):
+def attend(queries, keys, values, dtype, scale, window=0, cache_scales=(1, 1), sinks=None, mask=None):
     """Attend with one KV head. The queries are [position, head, dimension]."""
     key_scale, value_scale = f32(cache_scales if dtype == "fp8" else (1, 1))
     if dtype == "fp8":
         keys, values, dtype = float8(keys / key_scale), float8(values / value_scale), "float32"
     positions = np.arange(len(keys))
     scores = chain(queries, keys, dtype) * (f32(scale) * key_scale)
+    if mask is not None:
+        scores = np.where(mask[:, None], scores, f32(-1e30))
     values, stripes, window = rounded(values, dtype), [], window or len(keys)
     for stripe in range(STRIPES):
         own = positions[positions // PAGE % STRIPES == stripe]
@@ -233,7 +298,14 @@ def attend(queries, keys, values, dtype, scale, window=0, cache_scales=(1, 1)):
         stripes.append((top, row_sum(weights, 1), mixed))
     for half in (4, 2, 1):
         stripes = [merge(stripes[i], stripes[i + half]) for i in range(half)]
-    return stripes[0][2] / stripes[0][1] * value_scale
+    top, total, mixed = stripes[0]
+    if sinks is not None:
+        both = np.maximum(top, sinks[:, None])
+        total, value_scale = (
+            fma(total, exp(top - both), exp(sinks[:, None] - both)),
+            value_scale * exp(top - both),
+        )
+    return mixed / total * value_scale
 
 
 def best(values, count):

@@ -90,7 +90,7 @@ def launches(program, every_tile):
         for tile in case.tiles if every_tile else (case.tiles[0], reference):
             yield from ((launch, case.matmul.key) for launch in case.launches(tile))
     works = list(program.every_launch())
-    if launcher := program.cache.launcher:
+    for launcher in program.cache.launchers.values():
         # A step of many rows has no programs for single segments.
         launcher.max_parallel_rows = 0
         works += program.every_launch()

@@ -32,7 +32,9 @@ def random_requests(rng, count, longest=40):
 
 
 def poison_free_pages(engine):
-    for page in (page for pool in engine.runner.cache.pools for page in pool.empty_pages):
+    cache = engine.runner.cache
+    states = [cache.num_pages + state for state in cache.states.pool.empty_pages] if cache.states else []
+    for page in (*(page for pool in cache.pools for page in pool.empty_pages), *states):
         engine.runner.program.poison(page)
 
 
@@ -76,7 +78,7 @@ def check_mix(
         engine.load_adapter(folder)
     # This makes the engine speculate even where it would gain little.
     engine._rows_per_read = 1000
-    for page in range(engine.runner.cache.num_pages):
+    for page in range(engine.runner.cache.num_pages + engine.info.states):
         engine.runner.program.poison(page)
 
     queue, replies, aborted = requests[::-1], {}, set()
@@ -109,5 +111,5 @@ def check_mix(
 
 def write_adapters(folder, model):
     """Write one adapter for every module, and one of another rank for only parts of each fused matrix."""
-    some = ["k_proj", "kv_b_proj", "up_proj", "w2", "gate"]
+    some = ["k_proj", "kv_b_proj", "up_proj", "w2", "gate", "in_proj_a", "in_proj_ba"]
     return [write_adapter(folder / "all", model), write_adapter(folder / "some", model, 1, 16, some)]

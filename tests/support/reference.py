@@ -1,15 +1,18 @@
-"""Every family's forward pass, from the operations in `arithmetic`. It reads the configs that toys have."""
+"""The first families' forward passes, from the operations in `arithmetic`. It reads the toys' configs."""
 
 import numpy as np
 
-from isoserve.backends.stored import NF4, Quantized, unpack_nibbles
+from isoserve.backends.stored import NF4, Quantized, in_blocks, unpack_nibbles
 from isoserve.models.layers.rope import Rope
 from support import arithmetic as ops
 from support.arithmetic import chain, f32, rounded
+from support.blocks import block_chain
 
 
 def stored_matmul(x, matrix, dtype):
     """Multiply by a matrix with the codes and scales that a quantized checkpoint holds."""
+    if in_blocks(matrix):
+        return chain(x, matrix.float32(), dtype) if dtype == "float32" else block_chain(x, matrix)
     if matrix.group_size % ops.GROUP and matrix.group_size < matrix.inputs:
         return chain(x, matrix.float32(), dtype)
     x = x if matrix.order is None else x[:, matrix.order]
@@ -29,6 +32,21 @@ def stored_matmul(x, matrix, dtype):
     return ops.integer_chain(x, ops.groups(nibbles - zeros), ops.groups(scales)[..., :1])
 
 
+def product(x, weights, format, dtype):
+    """Multiply by a quantized matrix, or by float32 weights that take this format as they load."""
+    if isinstance(weights, Quantized):
+        return stored_matmul(x, weights, dtype)
+    if format in ("int8", "int4"):
+        return ops.integer_chain(x, *ops.quantize(weights, format))
+    if format == "int8-hadamard":
+        return ops.hadamard_chain(x, weights)
+    if format == "fp8":
+        return chain(x, ops.quantize_fp8(weights), "float32")
+    if format in ("bitsandbytes", "nf4"):
+        return ops.table_chain(x, *ops.quantize_nf4(weights, NF4), NF4, dtype)
+    return chain(x, weights, format)
+
+
 class Reference:
     """`factors` gives an adapter's A, and its B times the scale, by module."""
 
@@ -42,18 +60,10 @@ class Reference:
         return value.float32() if isinstance(value, Quantized) else value.astype(f32)
 
     def product(self, x, name, format):
-        if isinstance(self.weights[name], Quantized):
-            return stored_matmul(x, self.weights[name], self.dtype)
-        weights = self.floats(name)
-        if format in ("int8", "int4"):
-            return ops.integer_chain(x, *ops.quantize(weights, format))
-        if format == "int8-hadamard":
-            return ops.hadamard_chain(x, weights)
-        if format == "fp8":
-            return chain(x, ops.quantize_fp8(weights), "float32")
-        if format == "bitsandbytes":
-            return ops.table_chain(x, *ops.quantize_nf4(weights, NF4), NF4, self.dtype)
-        return chain(x, weights, format)
+        weights = self.weights[name]
+        return product(
+            x, weights if isinstance(weights, Quantized) else self.floats(name), format, self.dtype
+        )
 
     def low_rank(self, x, a, b):
         return chain(chain(x, a, self.dtype), b, self.dtype)

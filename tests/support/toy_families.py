@@ -9,16 +9,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from support.newer_families import NEWER, is_newer, newer_weights, tensor_shapes
+from support.newer_families import family_config as _config
 from support.toys import ODD, normal_sampler, toy_config, write_toy
-
-
-def _config(model_type, architecture, **fields):
-    return dict(
-        model_type=model_type, architectures=[f"{architecture}ForCausalLM"], vocab_size=203, hidden_size=60,
-        intermediate_size=75, num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=2,
-        max_position_embeddings=1024, rms_norm_eps=1e-6, rope_theta=1000000.0, bos_token_id=1, eos_token_id=2,
-        torch_dtype="bfloat16",
-    ) | fields  # fmt: skip
 
 
 def _yarn(strength):
@@ -33,7 +26,7 @@ _DEEPSEEK = dict(
     v_head_dim=17, first_k_dense_replace=1, num_hidden_layers=3, moe_layer_freq=1, moe_intermediate_size=21,
     num_experts_per_tok=3, rope_theta=10000, max_position_embeddings=5120, tie_word_embeddings=False,
 )  # fmt: skip
-FAMILIES = {
+FIRST_FAMILIES = {
     "llama": toy_config(ODD),
     "mistral": _config("mistral", "Mistral", head_dim=22, sliding_window=37, rms_norm_eps=1e-5),
     "mixtral": _config(
@@ -72,6 +65,7 @@ FAMILIES = {
         routed_scaling_factor=2.5, rope_scaling=_yarn(1.0), num_nextn_predict_layers=1,
     ),
 }  # fmt: skip
+FAMILIES = FIRST_FAMILIES | NEWER
 
 
 def _attention(config):
@@ -127,6 +121,8 @@ def _mlp(config, layer):
 
 def module_shapes(config):
     """Return the shape of each module's weight."""
+    if is_newer(config):
+        return {name.removesuffix(".weight"): shape for name, shape in tensor_shapes(config).items()}
     width, gemma = config["hidden_size"], config["model_type"] == "gemma3_text"
     shapes = {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
     if not config.get("tie_word_embeddings", gemma):
@@ -146,6 +142,8 @@ def _has_bias(config, module):
 
 
 def family_weights(config, seed=0, dtype="bfloat16"):
+    if is_newer(config):
+        return newer_weights(config, seed, dtype)
     normal, weights, exact = normal_sampler(seed), {}, {}
     for module, shape in module_shapes(config).items():
         if len(shape) == 1:

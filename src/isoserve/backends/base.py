@@ -8,6 +8,7 @@ The other interfaces are in these modules:
 - `stored`: weights as a checkpoint holds them.
 - `shards`: which part of a model each rank holds.
 - `cache_layout`: what each layer keeps in the KV cache.
+- `recurrent`: recurrent layers and their states.
 - `links`: how a rank reaches the other ranks.
 """
 
@@ -79,7 +80,11 @@ class Program(Protocol):
         """
 
     def read_pages(self, pages: list[int]) -> bytes:
-        """Return a copy of these pages of the cache, in the back end's own arrangement."""
+        """Return a copy of these pages of the cache, in the back end's own arrangement.
+
+        Here and in the next two methods, the states of recurrent layers are numbered after the pages. One
+        call takes either pages or states.
+        """
 
     def write_pages(self, pages: list[int], data: bytes | memoryview) -> None:
         """Fill pages with what `read_pages` gave, for the same model, kernels and parallel layout."""
@@ -101,15 +106,16 @@ class MatrixBackend(Protocol[Part]):
         *,
         bias: NDArray[np.float32] | None,
         gated: bool,
-        activation: Activation = "silu",
+        activation: Activation = "none",
         split: Split = "columns",
         exact: bool = False,
         dtype: Dtype = "bfloat16",
     ) -> Linear:
         """Fuse `[outputs, inputs]` matrices into one, and put this rank's rows of it on the device.
 
-        A gated matrix is given as gate and then up. Quantized parts keep their codes, and `format` is then
-        the model's `dtype`. With `exact`, 4-bit formats avoid the integer kernels, which round the inputs.
+        A gated matrix is given as gate and then up, and its `activation` applies to the gate alone.
+        Quantized parts keep their codes, and `format` is then the model's `dtype`.
+        With `exact`, 4-bit formats avoid the integer kernels, which round the inputs.
         """
 
 
@@ -157,6 +163,12 @@ class Backend(MatrixBackend[Stored], Protocol):
     def batch(self, slots: int, max_length: int, num_tables: int = 1) -> Batch: ...
 
     def record(
-        self, forward: Callable[[Operations], None], layout: CacheLayout, *, pages: int, max_rows: int
+        self,
+        forward: Callable[[Operations], None],
+        layout: CacheLayout,
+        *,
+        pages: int,
+        max_rows: int,
+        states: int = 0,
     ) -> Program:
-        """Trace `forward` for steps of up to `max_rows` rows, and allocate a cache of `pages` pages."""
+        """Trace `forward` for steps of up to `max_rows` rows, and allocate the cache's pages and states."""

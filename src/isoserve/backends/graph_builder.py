@@ -8,7 +8,9 @@ from typing import Any, Protocol, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from isoserve.backends.operations import Norm, Routing
+from isoserve.backends.cache_layout import CacheShape
+from isoserve.backends.operations import Activation, Norm, Routing
+from isoserve.backends.recurrent import RecurrentShard, RecurrentWeights
 from isoserve.backends.shards import RowSlices, Shard, Split
 from isoserve.backends.stored import Dtype, MetaTensor, Stored
 
@@ -59,7 +61,7 @@ class ShardedLinear:
         )
 
 
-# The CPU's kernels read the fields of `Attention` and `Collective` by name.
+# The CPU's kernels read the fields of `Attention`, `Recurrence` and `Collective` by name.
 @dataclass(frozen=True)
 class Attention:
     """The settings of one layer's attention."""
@@ -74,6 +76,22 @@ class Attention:
     interleaved: bool
     key_scale: float
     value_scale: float
+    shape: CacheShape
+    # One for each of the heads whose results this rank finishes.
+    sinks: NDArray[np.float32] | None = None
+    # Whether the queries hold only the logits rows.
+    selected: bool = False
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """One layer's recurrence over this rank's heads."""
+
+    shard: RecurrentShard
+    weights: RecurrentWeights
+    # The table that holds each sequence's `state_plan`, and where the layer's floats start in a state.
+    table: int
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -96,7 +114,10 @@ class Buffer(Protocol):
 
 @dataclass(frozen=True)
 class Heads:
-    """What attention reads. A latent cache has `absorbed`, and any other has `values`."""
+    """What attention reads. A latent cache has `absorbed`, and any other has `values`.
+
+    A layer that reads another's cache has neither keys nor values. Only sparse attention has a `mask`.
+    """
 
     count: int
     queries: Any
@@ -104,6 +125,7 @@ class Heads:
     values: Any
     absorbed: Any
     cos_sin: Any
+    mask: Any = None
 
 
 class GraphBuilder(Protocol):
@@ -113,8 +135,7 @@ class GraphBuilder(Protocol):
     columns. With `logits_rows_only`, an operation runs on the logits rows and not on all of a step's rows.
     """
 
-    @property
-    def piece_width(self) -> int:
+    def piece_width(self, shape: CacheShape) -> int:
         """The width of a piece: one query head's partial result over this rank's stripes."""
 
     def tensor(self, width: int, narrow: bool) -> Buffer:
@@ -126,6 +147,8 @@ class GraphBuilder(Protocol):
 
     def embed(self, table: ShardedLinear, scale: float, out: Any) -> None: ...
 
+    def embed_positions(self, table: NDArray[np.float32], period: int, out: Any) -> None: ...
+
     def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float, out: Any) -> None: ...
 
     def linear(
@@ -136,6 +159,24 @@ class GraphBuilder(Protocol):
 
     def add_normed(self, x: Any, out: Any, residual: Any, norm: Norm, logits_rows_only: bool) -> None: ...
 
+    def normalize(self, x: Any, norms: Sequence[Norm], out: Any, logits_rows_only: bool) -> None: ...
+
+    def combine(
+        self,
+        x: Any,
+        gate: Any,
+        activation: Activation,
+        scale: float,
+        residual: Any,
+        out: Any,
+        logits_rows_only: bool,
+    ) -> None: ...
+
+    def recurrence(self, layer: Recurrence, x: Any, out: Any) -> None: ...
+
+    def sparse_mask(self, spec: Attention, heads: Heads, head_weights: Any, top: int, out: Any) -> None:
+        """`out` gets a bit for each position, in words of 32."""
+
     def experts(
         self,
         gate_ups: Sequence[ShardedLinear],
@@ -145,7 +186,7 @@ class GraphBuilder(Protocol):
         logits: Any,
         out: Any,
         residual: Any,
-        norm: Norm,
+        norm: Norm | None,
         gather: Collective | None,
         logits_rows_only: bool,
     ) -> None:
@@ -158,5 +199,7 @@ class GraphBuilder(Protocol):
 
     def select_logits_rows(self, x: Any, out: Any) -> None: ...
 
-    def sample(self, head: ShardedLinear, x: Any, norm: Norm, gather: Collective | None) -> None:
+    def sample(
+        self, head: ShardedLinear, x: Any, norm: Norm, gather: Collective | None, logit_cap: float
+    ) -> None:
         """`gather` brings the logits to the first rank, which alone chooses tokens."""

@@ -36,7 +36,7 @@ class RowSlices:
     bounds: list[int] | None
 
 
-def _even_part(items: range, index: int, count: int) -> range:
+def even_part(items: range, index: int, count: int) -> range:
     """Return one of `count` nearly equal parts. The first is a shorter one, as its rank also samples."""
     return items[len(items) * index // count : len(items) * (index + 1) // count]
 
@@ -68,7 +68,7 @@ class Shard:
         """Return this group's KV heads. With more groups than KV heads, several groups copy each."""
         group, groups = self.rank // self.parts, self.ranks // self.parts
         if groups <= count:
-            return _even_part(range(count), group, groups)
+            return even_part(range(count), group, groups)
         return range(count)[group * count // groups :][:1]
 
     def group_heads(self, heads: ByHeads) -> range:
@@ -76,13 +76,13 @@ class Shard:
         own, per_kv = self.kv_heads(heads.kv_heads), heads.heads // heads.kv_heads
         firsts = range(0, self.ranks, self.parts)
         sharers = [rank for rank in firsts if self.of(rank).kv_heads(heads.kv_heads) == own]
-        return _even_part(
+        return even_part(
             range(own.start * per_kv, own.stop * per_kv), sharers.index(self.group.start), len(sharers)
         )
 
     def own_heads(self, heads: ByHeads) -> range:
         """Return the query heads whose results end up on this rank."""
-        return _even_part(self.group_heads(heads), self.part, self.parts)
+        return even_part(self.group_heads(heads), self.part, self.parts)
 
     def head_bounds(self, heads: ByHeads, size: int) -> list[int]:
         """Return the first column of each rank's own heads, and then the total width."""

@@ -9,11 +9,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from isoserve.backends.blocks import BLOCK_SIZES, FP4_LEVELS, BlockCode
+
 logger = logging.getLogger("isoserve")
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-Code = Literal["float8", "int8", "int4", "table"]
+Code = Literal["float8", "int8", "int4", "table"] | BlockCode
 """The kind of code in a quantized matrix. `Quantized` describes each."""
+RowIndex = slice | NDArray[np.int64]
 
 NF4 = np.array(
     [
@@ -46,8 +49,8 @@ class Array:
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def rows(self, which: slice) -> "Array":
-        return Array(self.dtype, self.values[which], self.mapped)
+    def rows(self, which: RowIndex) -> "Array":
+        return Array(self.dtype, self.values[which], self.mapped and isinstance(which, slice))
 
     def to_float32(self) -> "Array":
         return Array("float32", self.float32())
@@ -61,12 +64,25 @@ def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
 
 
-def _float8_values() -> NDArray[np.float32]:
+def float8_values() -> NDArray[np.float32]:
     codes = np.arange(256)
     exponent, mantissa = codes >> 3 & 15, codes & 7
     sizes = np.ldexp(np.where(exponent, 8.0 + mantissa, 2.0 * mantissa), exponent - 10)
     sizes[codes & 127 == 127] = np.nan
     return np.where(codes < 128, sizes, -sizes).astype(np.float32)
+
+
+def _decode_blocks(code: str, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+    if not code.endswith("_PAIRS"):
+        # This import is slow, and few models need it.
+        import gguf
+
+        return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[code]), np.float32)
+    blocks = rows.reshape(len(rows), -1, BLOCK_SIZES[code].bytes)
+    stored, levels = blocks[..., :-16], np.array(FP4_LEVELS, np.float32)[unpack_nibbles(blocks[..., -16:])]
+    scales = float8_values()[stored] if code == "NVFP4_PAIRS" else np.ldexp(np.float32(2**-127), stored)
+    weights: NDArray[np.float32] = levels.reshape(*scales.shape, -1) * scales[..., None]
+    return weights.reshape(len(rows), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +94,7 @@ class Quantized:
     | int8   | the same                       | its value in two's complement |
     | int4   | a nibble each, low one first   | the nibble minus its entry of `zeros` |
     | table  | the same                       | its entry of `table` |
+    | others | blocks, as in `blocks.py`      | what its block makes of it. A row has one scale |
     """
 
     code: Code
@@ -93,10 +110,12 @@ class Quantized:
     order: NDArray[np.int32] | None = None
 
     def float32(self) -> NDArray[np.float32]:
+        if self.code in BLOCK_SIZES:
+            return _decode_blocks(self.code, self.codes) * self.scales
         groups = np.arange(self.inputs) // self.group_size
         levels: NDArray[Any]
         if self.code == "float8":
-            levels = _float8_values()[self.codes]
+            levels = float8_values()[self.codes]
         elif self.code == "int8":
             levels = self.codes.view(np.int8)
         else:
@@ -112,7 +131,7 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         return len(self.codes), self.inputs
 
-    def rows(self, which: slice) -> "Quantized":
+    def rows(self, which: RowIndex) -> "Quantized":
         zeros = None if self.zeros is None else self.zeros[which]
         return replace(self, codes=self.codes[which], scales=self.scales[which], zeros=zeros)
 
@@ -128,8 +147,9 @@ class MetaTensor:
     code: Code | None = None
     group_size: int = 0
 
-    def rows(self, which: slice) -> "MetaTensor":
-        return replace(self, shape=(len(range(self.shape[0])[which]), self.shape[1]))
+    def rows(self, which: RowIndex) -> "MetaTensor":
+        count = len(range(self.shape[0])[which] if isinstance(which, slice) else which)
+        return replace(self, shape=(count, self.shape[1]))
 
     def to_float32(self) -> "MetaTensor":
         return MetaTensor(self.shape)
@@ -148,14 +168,21 @@ def warn_of_widening(reason: str) -> None:
 
 def stackable(parts: Sequence[Stored | MetaTensor]) -> bool:
     """Return whether the parts can be fused without dequantizing them. Log a warning if they can't."""
-    if not (same := len({_coding(part) for part in parts}) == 1):
+    if not (same := len({coding(part) for part in parts}) == 1):
         warn_of_widening("modules that run as one differ in format")
     return same
 
 
-def _coding(part: Stored | MetaTensor) -> object:
-    if not isinstance(part, Quantized):
+def in_blocks(part: Stored | MetaTensor) -> bool:
+    return not isinstance(part, Array) and part.code in BLOCK_SIZES
+
+
+def coding(part: Stored | MetaTensor) -> object:
+    """Return a value that is equal for parts that can be stacked into one matrix."""
+    if isinstance(part, Array) or not part.code:
         return None
+    if isinstance(part, MetaTensor):
+        return part.code, part.group_size
     tables = (None if x is None else x.tobytes() for x in (part.table, part.order))
     return part.code, min(part.group_size, part.inputs), *tables
 

@@ -31,7 +31,9 @@ def _fit(config: Config, sources: Sequence[ModelSource], needs: Sequence[Needs])
     num_shards, layouts = config.decode_context_parallel_size, [source.cache_layout for source in sources]
     num_blocks = sizes.pages // num_shards
     num_requests = num_blocks // blocks_per_request(layouts, sizes.length, sizes.rows, num_shards)
-    cache = show_bytes(num_blocks * max(rank.page_bytes for rank in needs))
+    if sizes.states:
+        num_requests = min(num_requests, sizes.slots)
+    cache = show_bytes(max(num_blocks * rank.page_bytes + sizes.states * rank.state_bytes for rank in needs))
     return (
         f"{num_requests:,} of {sizes.length:,} tokens, in a cache of {cache}{' a rank' if needs[1:] else ''}"
     )
@@ -72,6 +74,11 @@ def main(arguments: Sequence[str]) -> None:
         "Cache per token": f"{_bytes(page_bytes // PAGE_SIZE)}, in {target.cache_layout.dtype}",
         "Cache per request": f"{_bytes(request_blocks * page_bytes)} for {length:,} tokens",
     }
+    if recurrent := target.cache_layout.recurrent:
+        lines["Recurrent state"] = (
+            f"{_bytes(sum(rank.state_bytes for rank in needs))} for each request or snapshot, "
+            f"in {len(recurrent)} of {len(target.cache_layout.specs)} layers"
+        )
     windows = [
         f"{group.num_layers} of {len(target.cache_layout.specs)} layers keep only the last "
         f"{group.spec.window:,} tokens"

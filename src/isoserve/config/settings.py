@@ -12,8 +12,9 @@ PAGE_SIZE = 16
 
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 Quantization = Literal[
-    "int8", "int8-hadamard", "int4", "fp8", "bitsandbytes", "gptq", "awq", "compressed-tensors", "modelopt"
-]
+    "int8", "int8-hadamard", "int4", "fp8", "bitsandbytes", "gptq", "awq", "compressed-tensors", "modelopt",
+    "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4",
+]  # fmt: skip
 
 # The headings of `--help`, in order.
 GROUPS = (

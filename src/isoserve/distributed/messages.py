@@ -30,6 +30,8 @@ class Needs(msgspec.Struct, tag=True, kw_only=True):
     weight_bytes: int
     # The cache's bytes for one page of tokens in every layer.
     page_bytes: int
+    # The bytes of one state of the recurrent layers, if there are any.
+    state_bytes: int = 0
     # This rank's share of its machine.
     memory: int
     step_rows: int
@@ -48,6 +50,8 @@ class Sizes(msgspec.Struct, tag=True, kw_only=True):
     rows: int
     slots: int
     length: int
+    # How many states the recurrent layers have, for running sequences and for snapshots.
+    states: int = 0
 
 
 class Loaded(msgspec.Struct, tag=True):

@@ -10,8 +10,9 @@ from isoserve.backends.cache_layout import CacheLayout
 from isoserve.backends.cpu.machine import total_memory
 from isoserve.backends.cpu.start import start_backend
 from isoserve.backends.links import CpuLink, GpuLink
+from isoserve.backends.recurrent import PLAN_SIZE
 from isoserve.backends.shards import Shard
-from isoserve.config import Config
+from isoserve.config import PAGE_SIZE, Config
 from isoserve.distributed.messages import Needs, Sizes
 from isoserve.errors import SetupError
 from isoserve.models.source import ModelSource
@@ -28,12 +29,15 @@ def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
         raise SetupError(
             "Speculation with a draft model needs its name; set `model` in --speculative-config."
         )
+    asked = config.max_model_len
+    context_length = asked if asked and asked > 0 else target.model.max_length
     # Flags that describe the model's checkpoint say nothing of the draft's.
     own = msgspec.structs.replace(
         config,
         quantization=None if target.scheme else config.quantization,
         load_format="dummy" if config.load_format == "dummy" else "auto",
         config_format="auto",
+        max_model_len=context_length,
     )
     draft = ModelSource(config.speculation.model, None, {}, own, fetch=fetch)
     if draft.model.vocab_size != target.model.vocab_size:
@@ -43,7 +47,7 @@ def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
         )
     # The two models share a batch, in which the draft model's page tables come last.
     layout = draft.cache_layout
-    draft.cache_layout = CacheLayout(layout.specs, layout.dtype, target.cache_layout.num_tables)
+    draft.cache_layout = CacheLayout(layout.specs, layout.dtype, target.cache_layout.end_table)
     return [target, draft]
 
 
@@ -71,8 +75,10 @@ class Rank:
             self.backend = start_backend(config, sources[0].kernels, shard, cast(CpuLink | None, link))
         self.cache_layouts = [source.cache_layout for source in sources]
         self._page_bytes = sum(
-            layout.num_tables * self.backend.page_bytes(layout.page_shape) for layout in self.cache_layouts
+            layout.num_tables * max(map(self.backend.page_bytes, layout.page_shapes))
+            for layout in self.cache_layouts
         )
+        self._state_bytes = sum(4 * layout.state_floats(shard) for layout in self.cache_layouts)
 
     def needs(self) -> list[Needs]:
         backend, counts = self.backend, []
@@ -87,6 +93,7 @@ class Rank:
             Needs(
                 weight_bytes=weights,
                 page_bytes=self._page_bytes,
+                state_bytes=self._state_bytes,
                 memory=backend.gpu_memory() or total_memory() // self._local_world_size,
                 step_rows=backend.step_rows,
                 step_bytes=step_bytes,
@@ -106,11 +113,13 @@ class Rank:
                     source.cache_layout,
                     pages=sizes.pages * source.cache_layout.num_tables,
                     max_rows=sizes.rows,
+                    states=sizes.states,
                 )
                 for source in sources
             ]
-            num_tables = sum(layout.num_tables for layout in self.cache_layouts)
-            self.batch = backend.batch(sizes.slots, sizes.length, num_tables)
+            # A state table is as long as a page table, and must have room for a plan.
+            length = max(sizes.length, PLAN_SIZE * PAGE_SIZE if sizes.states else 0)
+            self.batch = backend.batch(sizes.slots, length, self.cache_layouts[-1].end_table)
         except MemoryError as error:
             if backend.gpu_memory():
                 raise SetupError(
@@ -126,7 +135,9 @@ class Rank:
             instruction_set=backend.instruction_set,
             threads=backend.threads,
             weight_bytes=sum(source.weight_bytes for source in sources),
-            cache_bytes=sizes.pages // backend.shard.parts * self._page_bytes,
+            cache_bytes=sizes.pages // backend.shard.parts * self._page_bytes
+            + sizes.states * self._state_bytes,
+            state_bytes=sizes.states * self._state_bytes,
         )
         return [info]
 

@@ -95,7 +95,11 @@ class Engine:
         running = len(scheduler.running) - sum(audit.slot is not None for audit in scheduler.audits)
         compiling = len(grammars.compiling) - len(grammars.compiling_audits) if grammars else 0
         waiting = len(scheduler.sequences) - len(scheduler.audits) + compiling - running
-        return Stats(running=running, waiting=waiting, cache_usage=scheduler.cache.usage)
+        stats = Stats(running=running, waiting=waiting, cache_usage=scheduler.cache.usage)
+        if states := scheduler.cache.states:
+            stats.held_states = states.num_states - states.pool.num_free_pages
+            stats.snapshots = states.pool.num_evictable_blocks
+        return stats
 
     def reset_prefix_cache(self, preempt_running: bool = False) -> bool:
         """Empty the prefix cache, on disk too.

@@ -35,12 +35,21 @@ class Runner:
         self.cache.copy_page_tables(sequence, batch.page_tables)
         return slot
 
+    def plan_states(self, sequence: Sequence, start: int, known_end: int, end: int) -> None:
+        """Tell any recurrent layers which states this span uses.
+
+        Its tokens from `known_end` on are drafts.
+        """
+        self.cache.plan_states(sequence, start, known_end, end, self.batch.page_tables)
+
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, LogprobsReport]]:
         """Return a token for each logits row, and by that row's index the logprobs that were asked for."""
         rows: list[StepSpan] = []
         constrained = []
         for span in spans:
             slot = self.prepare_slot(span.sequence, span.draft_token_ids)
+            known_end = span.start + span.num_tokens
+            self.plan_states(span.sequence, span.start, known_end, known_end + len(span.draft_token_ids))
             rows.append((slot, span.start, span.num_tokens + len(span.draft_token_ids), span.num_logits_rows))
             if span.grammar_masks is not None:
                 self.batch.constrain(slot, span.start + span.num_tokens - 1, span.grammar_masks)

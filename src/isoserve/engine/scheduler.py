@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from isoserve.backends.base import Adapter
+from isoserve.backends.recurrent import MAX_PENDING_TOKENS
 from isoserve.engine.kv_cache.disk_cache import DiskCache
 from isoserve.engine.kv_cache.manager import CacheManager
 from isoserve.engine.kv_cache.prefix_tree import Key
@@ -20,6 +21,9 @@ MAX_AUDIT_TOKENS = 32
 # A step admits no more sequences once those it has admitted have this many tokens. Cached tokens take none of
 # the step's budget, but looking them up and copying their page tables still takes time.
 MAX_ADMITTED_TOKENS = 131_072
+# With recurrent layers, each chunk of a prompt is compared with this many requests, to find where they
+# branch.
+_MAX_COMPARED_SEQUENCES = 256
 # Audits come after every 64-bit priority.
 _AUDIT_PRIORITY = 2**63
 
@@ -124,6 +128,11 @@ class Scheduler:
                 spans[sequence] = Span(sequence, sequence.num_computed_tokens, num_tokens)
         if len(self.running) == num_running:
             self._admit_waiting()
+        if cache.states:
+            others = list(itertools.islice(self.sequences.values(), _MAX_COMPARED_SEQUENCES))
+            for sequence, span in spans.items():
+                if span.num_tokens > 1:
+                    cache.expect_branches(sequence, span.num_tokens, others)
         self._spans = {}
         return list(spans.values())
 
@@ -131,6 +140,8 @@ class Scheduler:
         """Reserve budget and blocks for up to `count` draft tokens, without preempting. Return how many."""
         num_known = len(sequence.token_ids)
         max_tokens = min(self.cache.max_allocatable_tokens(sequence), sequence.max_num_tokens - 1)
+        if any(cache.states for cache in self.caches):
+            count = min(count, MAX_PENDING_TOKENS)
         count = max(0, min(count, self._token_budget, max_tokens - num_known))
         self.cache.allocate(sequence, num_known + count)
         self._token_budget -= count
@@ -141,7 +152,9 @@ class Scheduler:
         sequence.num_computed_tokens = num_computed_tokens
         if self.disk_cache:
             self.disk_cache.save(sequence)
-        self.cache.commit(sequence, num_computed_tokens)
+        snapshots = self.cache.commit(sequence, num_computed_tokens)
+        if self.disk_cache:
+            self.disk_cache.save_snapshots(sequence, snapshots)
 
     def preempt(self) -> None:
         """Send a running sequence back to the queue. It will recompute what the cache has evicted."""
@@ -226,7 +239,8 @@ class Scheduler:
         would be admitted on the pages that it is about to fill.
         """
         missing_logprobs, key = self._attach_cached_prefix(sequence), self.cache.next_block_key(sequence)
-        if key in self._blocks_in_step and self.cache.can_attach(sequence, sequence.first_logits_position):
+        awaited = self.cache.awaited_block_keys(sequence, sequence.first_logits_position)
+        if self._blocks_in_step and not self._blocks_in_step.isdisjoint(awaited):
             return 0
         if missing_logprobs in self._prompt_logprobs_in_step:
             return 0

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from isoserve.backends.base import Backend
@@ -17,6 +17,7 @@ from isoserve.engine.kv_cache.disk_cache import DiskCache
 from isoserve.engine.kv_cache.disk_store import DiskStore, open_folder
 from isoserve.engine.kv_cache.manager import CacheManager
 from isoserve.engine.kv_cache.sizing import blocks_per_request, context_length, size_cache
+from isoserve.engine.kv_cache.states import STATES_PER_SEQUENCE
 from isoserve.engine.runner import Runner
 from isoserve.engine.scheduler import Scheduler, SchedulerConfig
 from isoserve.engine.speculation import Drafter, ModelDrafter, NgramDrafter
@@ -72,7 +73,7 @@ def plan_sizes(
     def request_blocks(num_tokens: int) -> int:
         return blocks_per_request(layouts, num_tokens, max_step_tokens, config.decode_context_parallel_size)
 
-    num_blocks, length = min(
+    by_rank = [
         size_cache(
             config,
             length,
@@ -82,11 +83,22 @@ def plan_sizes(
             step_bytes=rank.step_bytes + max_step_tokens * rank.row_bytes,
             memory=rank.memory,
             gpu=rank.gpu,
+            state_bytes=rank.state_bytes,
         )
         for rank in needs
-    )
+    ]
+    num_blocks, length, _ = min(by_rank)
+    # A rank that has none of the recurrent heads sets no limit on the states.
+    if num_states := min((states for _, _, states in by_rank if states), default=0):
+        scheduling = replace(
+            scheduling, max_num_seqs=min(scheduling.max_num_seqs, num_states // STATES_PER_SEQUENCE)
+        )
     return scheduling, Sizes(
-        pages=num_blocks, rows=max_step_tokens, slots=scheduling.max_num_seqs, length=length
+        pages=num_blocks,
+        rows=max_step_tokens,
+        slots=scheduling.max_num_seqs,
+        length=length,
+        states=num_states,
     )
 
 
@@ -94,12 +106,14 @@ def _disk_cache(config: Config, folder: Path, info: EngineInfo, runner: Runner) 
     # Equal fingerprints give equal keys and values, but each rank arranges its part for its own kernels.
     layout = [rank.instruction_set for rank in info.ranks], config.decode_context_parallel_size
     store = DiskStore(folder, config.disk_cache_bytes, f"{info.fingerprint} {layout}")
-    block_bytes = info.cache_bytes // info.pages
+    block_bytes = (info.cache_bytes - info.state_bytes) // info.pages
     if block_bytes >= config.disk_cache_bytes:
         logger.warning(
             "--disk-cache-bytes is too small to keep anything: a block takes %d bytes.", block_bytes
         )
-    return DiskCache(store, runner.cache, runner.program, block_bytes)
+    return DiskCache(
+        store, runner.cache, runner.program, block_bytes, info.state_bytes // max(1, info.states)
+    )
 
 
 def build(config: Config) -> EngineParts:
@@ -119,7 +133,9 @@ def build(config: Config) -> EngineParts:
             ranks.close()
         raise
     caches = [
-        CacheManager(source.cache_layout, sizes.pages, sizes.rows, config.decode_context_parallel_size)
+        CacheManager(
+            source.cache_layout, sizes.pages, sizes.rows, config.decode_context_parallel_size, sizes.states
+        )
         for source in sources
     ]
     runners = [
@@ -145,6 +161,9 @@ def build(config: Config) -> EngineParts:
         weight_bytes=sum(rank.weight_bytes for rank in infos),
         cache_bytes=sum(rank.cache_bytes for rank in infos),
         pages=sizes.pages,
+        states=sizes.states,
+        state_bytes=sum(rank.state_bytes for rank in infos),
+        max_num_seqs=sizes.slots,
         ranks=tuple(infos),
         folders={source.name: source.folder for source in sources},
     )

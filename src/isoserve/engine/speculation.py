@@ -162,11 +162,13 @@ class ModelDrafter:
             blocks_in_step.add(key)
             budget -= end - start
             rows.append((self.runner.prepare_slot(sequence, []), start, end - start, int(end == num_known)))
-            ends.append((sequence, end))
+            ends.append((sequence, start, end))
             if end == num_known:
                 caught_up.append((span, count))
+        for sequence, start, end in ends:
+            self.runner.plan_states(sequence, start, end, end)
         token_ids = self.runner.program.run(self.runner.batch, rows)[0] if rows else []
-        for sequence, end in ends:
+        for sequence, _, end in ends:
             cache.commit(sequence, end)
         return caught_up, token_ids
 
@@ -182,9 +184,9 @@ class ModelDrafter:
                 draft.append(token)
                 if len(draft) < count:
                     unfinished.append((span, count))
-                    rows.append(
-                        (self.runner.prepare_slot(span.sequence, draft), span.start + len(draft), 1, 1)
-                    )
+                    position = span.start + len(draft)
+                    rows.append((self.runner.prepare_slot(span.sequence, draft), position, 1, 1))
+                    self.runner.plan_states(span.sequence, position, span.start + 1, position + 1)
             active = unfinished
             token_ids = self.runner.program.run(self.runner.batch, rows)[0] if rows else []
 

@@ -1,14 +1,13 @@
 """DeepSeek V2 and V3: latent attention, and shared and routed experts."""
 
 import math
-import re
 from typing import Any, Literal
 
 from isoserve.backends.cache_layout import LatentAttentionSpec, LayerSpec
 from isoserve.backends.operations import Norm, Operations, Routing, Tensor
 from isoserve.backends.shards import ByHeads
 from isoserve.models import llama
-from isoserve.models.base import Count, Length, Positive, Size
+from isoserve.models.base import Count, Length, Positive, Size, check_expert_groups, check_layer_list
 from isoserve.models.layers.decoder import AttentionBlock, MlpBlock
 from isoserve.models.layers.mlp import GatedMlp
 from isoserve.models.layers.moe import MixtureOfExperts
@@ -39,16 +38,27 @@ class DeepseekV2Config(llama.LlamaConfig, kw_only=True):
     norm_topk_prob: bool = False
     routed_scaling_factor: Positive = 1.0
     num_nextn_predict_layers: Count = 0
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
     def __post_init__(self) -> None:
-        # RoPE applies only to this part of each head.
-        self.head_dim = self.qk_rope_head_dim
+        self.head_dim = self.attention_head_dim()
         super().__post_init__()
         if self.topk_method == "greedy":
             self.n_group = self.topk_group = 1
-        size, uneven = divmod(self.n_routed_experts, self.n_group)
-        if uneven or self.topk_group > self.n_group or self.topk_group * size < self.num_experts_per_tok:
-            raise ValueError("n_group and topk_group don't fit n_routed_experts and num_experts_per_tok")
+        check_expert_groups(self.n_routed_experts, self.num_experts_per_tok, self.n_group, self.topk_group)
+        check_layer_list("mlp_layer_types", self.mlp_layer_types, self.num_hidden_layers)
+
+    def attention_head_dim(self) -> int:
+        # RoPE applies only to this part of each head.
+        return self.qk_rope_head_dim
+
+    def layer_spec(self, layer: int) -> LayerSpec:
+        return LatentAttentionSpec(self.kv_lora_rank, self.qk_rope_head_dim)
+
+    def has_experts(self, layer: int) -> bool:
+        if self.mlp_layer_types:
+            return self.mlp_layer_types[layer] == "sparse"
+        return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
 
     def moe_sizes(self) -> tuple[int, int, int]:
         return self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size
@@ -96,11 +106,20 @@ class LatentAttention:
         self.out = loader.linear({f"{name}.o_proj": width}, heads * config.v_head_dim, bias=bias)
         self.cache_scale, _ = loader.cache_scales(name)
 
+    def mask(
+        self, ops: Operations, x: Tensor, norm: Norm | None, query_latent: Tensor, cos_sin: Tensor, layer: int
+    ) -> Tensor | None:
+        """Return the positions that each row may see, if those aren't all the earlier ones."""
+        return None
+
     def __call__(
-        self, ops: Operations, x: Tensor, norm: Norm, cos_sin: Tensor, layer: int, last: bool
+        self, ops: Operations, x: Tensor, norm: Norm | None, cos_sin: Tensor, layer: int, last: bool
     ) -> Tensor:
+        mask = None
         if self.query_down:
-            queries = ops.linear(ops.linear(x, self.query_down, norm=norm), self.query, norm=self.query_norm)
+            query_latent = ops.linear(x, self.query_down, norm=norm)
+            queries = ops.linear(query_latent, self.query, norm=self.query_norm)
+            mask = self.mask(ops, x, norm, query_latent, cos_sin, layer)
         else:
             queries = ops.linear(x, self.query, norm=norm)
         attended = ops.latent_attention(
@@ -115,6 +134,7 @@ class LatentAttention:
             norm=self.key_norm,
             interleaved=self.config.rope_interleave,
             cache_scale=self.cache_scale,
+            mask=mask,
         )
         values = ops.per_head(attended, self.from_latent, self.config.v_head_dim)
         return ops.linear(values, self.out, residual=ops.select_logits_rows(x) if last else x)
@@ -128,27 +148,21 @@ class DeepseekV2(llama.Llama):
     config: DeepseekV2Config
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        super().__init__(fields)
+        # transformers reads `mlp_layer_types` only in the later families.
+        super().__init__(
+            fields | {"mlp_layer_types": None} if type(self) in (DeepseekV2, DeepseekV3) else fields
+        )
         self.row_width += 3 * self.config.num_attention_heads * self.config.kv_lora_rank
 
-    def cache_spec(self) -> list[LayerSpec]:
-        spec = LatentAttentionSpec(self.config.kv_lora_rank, self.config.qk_rope_head_dim)
-        return [spec] * self.config.num_hidden_layers
-
-    def ignores(self, tensor: str) -> bool:
-        """Ignore the layers for multi-token prediction, which are stored after the decoder's own."""
-        layer = re.match(r"model\.layers\.(\d{1,9})\.", tensor)
-        return bool(
-            layer
-            and 0 <= int(layer[1]) - self.config.num_hidden_layers < self.config.num_nextn_predict_layers
-        )
+    def rename(self, tensor: str) -> str | None:
+        return None if self.in_prediction_layer(tensor, self.config.num_nextn_predict_layers) else tensor
 
     def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> AttentionBlock:
         return LatentAttention(loader, f"{name}.self_attn", self.config, self.rope.score_scale())
 
     def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> MlpBlock:
         config, width = self.config, self.config.hidden_size
-        if layer < config.first_k_dense_replace or layer % config.moe_layer_freq:
+        if not config.has_experts(layer):
             return super().load_mlp(loader, name, layer)
         (count, top_k, inner), biased = config.moe_sizes(), config.topk_method == "noaux_tc"
         routing = Routing(
@@ -176,4 +190,4 @@ class DeepseekV3(DeepseekV2):
     """V3 has the same layers as V2, and differs only in its config's defaults."""
 
     model_type, architecture = "deepseek_v3", "DeepseekV3ForCausalLM"
-    config_class = DeepseekV3Config
+    config_class: type[DeepseekV2Config] = DeepseekV3Config

@@ -7,7 +7,7 @@ from isoserve.backends.stored import rounded
 from isoserve.models import llama, mistral
 from isoserve.models.base import Positive, Size
 from isoserve.models.layers.decoder import DecoderLayer
-from isoserve.models.layers.rope import Rope
+from isoserve.models.layers.rope import Rope, ropes_by_layer_type
 from isoserve.weights.loader import Loader
 
 
@@ -42,15 +42,9 @@ class Gemma3(llama.Llama):
     norm_offset = 1.0
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        # transformers 5 has RoPE parameters for each kind of layer. It never reads Gemma's `hidden_act`.
-        nested = fields.get("rope_parameters") or {}
-        full, local = (
-            nested.get(f"{kind}_attention") if isinstance(nested, dict) else nested
-            for kind in ("full", "sliding")
-        )
-        super().__init__(
-            fields | {"rope_parameters": full or (None if local else nested), "hidden_act": None}
-        )
+        # transformers never reads Gemma's `hidden_act`.
+        full, local = ropes_by_layer_type(fields.get("rope_parameters"))
+        super().__init__(fields | {"rope_parameters": full, "hidden_act": None})
         self.max_length = self.config.max_position_embeddings
         self.local_rope = Rope.from_config(
             {"rope_theta": self.config.rope_local_base_freq, "rope_parameters": local}, self.max_length

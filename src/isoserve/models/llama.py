@@ -1,17 +1,20 @@
 """The Llama family. The other families subclass it, and override what they do differently."""
 
 import copy
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
-from isoserve.backends.cache_layout import AttentionSpec, LayerSpec
-from isoserve.backends.operations import Norm, Operations
+from isoserve.backends.cache_layout import AttentionSpec, LayerSpec, PagedSpec
+from isoserve.backends.operations import Norm, Operations, Tensor
+from isoserve.errors import SetupError
 from isoserve.models.base import Length, Size, parse
 from isoserve.models.layers.attention import Attention
 from isoserve.models.layers.decoder import AttentionBlock, DecoderLayer, MlpBlock
 from isoserve.models.layers.mlp import GatedMlp
-from isoserve.models.layers.rope import Rope
+from isoserve.models.layers.rope import LongRope, Rope
 from isoserve.weights.identity import config_identity
 from isoserve.weights.loader import Loader
 from isoserve.weights.memory_estimator import MemoryEstimator, NominalBackend
@@ -61,6 +64,10 @@ class LlamaConfig(msgspec.Struct):
         """Return how many positions a token sees in this layer, or 0 if it sees all earlier ones."""
         return 0
 
+    def layer_spec(self, layer: int) -> LayerSpec:
+        """Return what this layer keeps in the cache."""
+        return AttentionSpec(self.num_key_value_heads, self.head_dim, self.window(layer))
+
 
 class Llama:
     """A decoder with RMS norms, RoPE, grouped-query attention and gated MLPs. It implements `Model`.
@@ -71,16 +78,25 @@ class Llama:
 
     model_type, architecture = "llama", "LlamaForCausalLM"
     config_class: type[LlamaConfig] = LlamaConfig
+    attention_class: type[Attention] = Attention
     default_theta = 10000.0
+    # The share of each head that RoPE rotates, in a family whose configs can set that.
+    default_rotary_factor: float | None = None
     # This is added to each norm's weights.
     norm_offset = 0.0
+    logit_cap = 0.0
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.config = config = parse(fields, self.config_class)
         theta = self.default_theta if fields.get("rope_theta") is None else fields["rope_theta"]
-        self.rope = Rope.from_config(fields | {"rope_theta": theta}, config.max_position_embeddings)
+        self.rope = Rope.from_config(
+            fields | {"rope_theta": theta}, config.max_position_embeddings, self.default_rotary_factor
+        )
+        self.rope.rotary_size(config.head_dim)
+        if not any(isinstance(spec, PagedSpec) for spec in self.cache_spec()):
+            raise SetupError("A model without any attention layer isn't supported; use a hybrid model.")
         self.vocab_size, self.head_dim = config.vocab_size, config.head_dim
-        self.max_length = self.rope.max_length(config.max_position_embeddings)
+        self.max_length = self.context_length = self.rope.max_length(config.max_position_embeddings)
         heads, (_, top_k, inner) = config.num_attention_heads + config.num_key_value_heads, config.moe_sizes()
         self.row_width = 4 * config.hidden_size + 2 * heads * config.head_dim + 2 * config.intermediate_size
         self.row_width += 2 * top_k * (inner + config.hidden_size) if inner else 0
@@ -92,17 +108,28 @@ class Llama:
         meta_model.load(estimator)
         return estimator.parameters
 
+    def fit_context(self, max_model_len: int | None) -> None:
+        if isinstance(self.rope, LongRope):
+            # As in vLLM, the default is the original length, since the long factors harm short prompts.
+            original = self.rope.original_max_position_embeddings
+            if not max_model_len:
+                self.max_length = min(self.max_length, original)
+            self.rope = msgspec.structs.replace(self.rope, long=(max_model_len or 0) > original)
+            self.identity += f" long={self.rope.long}"
+        self.context_length = max_model_len or self.max_length
+
     def cache_spec(self) -> list[LayerSpec]:
-        config = self.config
-        return [
-            AttentionSpec(config.num_key_value_heads, config.head_dim, config.window(layer))
-            for layer in range(config.num_hidden_layers)
-        ]
+        return [self.config.layer_spec(layer) for layer in range(self.config.num_hidden_layers)]
 
-    def ignores(self, tensor: str) -> bool:
-        return False
+    def rename(self, tensor: str) -> str | None:
+        return tensor
 
-    def rope_of(self, layer: int) -> Rope:
+    def in_prediction_layer(self, tensor: str, count: int) -> bool:
+        """Return whether a tensor is in one of the `count` prediction layers after the decoder's own."""
+        layer = re.match(r"model\.layers\.(\d{1,9})\.", tensor)
+        return bool(layer and 0 <= int(layer[1]) - self.config.num_hidden_layers < count)
+
+    def rope_of(self, layer: int) -> Rope | None:
         return self.rope
 
     def embedding_scale(self, loader: Loader) -> float:
@@ -115,18 +142,18 @@ class Llama:
         query, key = (self.load_norm(loader, f"{attention}.{x}_norm", self.config.head_dim) for x in "qk")
         return query, key
 
-    def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> AttentionBlock:
+    def attention_sizes(self) -> dict[str, Any]:
         config = self.config
-        return Attention(
-            loader,
-            f"{name}.self_attn",
-            width=config.hidden_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=config.head_dim,
-            bias=config.attention_bias,
-            **options,
-        )
+        return {
+            "width": config.hidden_size,
+            "heads": config.num_attention_heads,
+            "kv_heads": config.num_key_value_heads,
+            "head_size": config.head_dim,
+        }
+
+    def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> AttentionBlock:
+        options = self.attention_sizes() | {"bias": self.config.attention_bias} | options
+        return self.attention_class(loader, f"{name}.self_attn", **options)
 
     def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> MlpBlock:
         width, inner = self.config.hidden_size, self.config.intermediate_size
@@ -140,6 +167,11 @@ class Llama:
             self.load_mlp(loader, name, layer),
         )
 
+    def load_layers(self, loader: Loader) -> None:
+        self.layers = [
+            self.load_layer(loader, f"model.layers.{i}", i) for i in range(self.config.num_hidden_layers)
+        ]
+
     def load(self, loader: Loader) -> None:
         config = self.config
         self.embedding, self.head = loader.embedding_and_head(
@@ -150,20 +182,26 @@ class Llama:
             tied=config.tie_word_embeddings,
         )
         self.scale = self.embedding_scale(loader)
-        self.layers = [
-            self.load_layer(loader, f"model.layers.{i}", i) for i in range(config.num_hidden_layers)
-        ]
+        self.load_layers(loader)
         self.norm = self.load_norm(loader, "model.norm")
 
-    def forward(self, ops: Operations) -> None:
-        x = ops.embed(self.embedding, self.scale)
+    def run_layers(self, ops: Operations, x: Tensor) -> Tensor:
+        """Take the embeddings through every layer, and return the logits rows."""
         ropes = [self.rope_of(index) for index in range(len(self.layers))]
         cos_sin = {
             rope: ops.rope_cos_sin(rope.frequencies(self.config.head_dim), rope.cos_sin_scale())
+            if rope
+            else ops.rope_cos_sin(np.empty(0, np.float32))
             for rope in dict.fromkeys(ropes)
         }
+        last = max(index for index, layer in enumerate(self.layers) if layer.attention)
         for index, layer in enumerate(self.layers):
-            last = layer is self.layers[-1]
-            x = layer.attention(ops, x, layer.attention_norm, cos_sin[ropes[index]], index, last)
-            x = layer.mlp(ops, x, layer.mlp_norm)
-        ops.sample(x, self.head, norm=self.norm)
+            if layer.attention:
+                x = layer.attention(ops, x, layer.attention_norm, cos_sin[ropes[index]], index, index == last)
+            if layer.mlp:
+                x = layer.mlp(ops, x, layer.mlp_norm)
+        return x
+
+    def forward(self, ops: Operations) -> None:
+        x = self.run_layers(ops, ops.embed(self.embedding, self.scale))
+        ops.sample(x, self.head, norm=self.norm, logit_cap=self.logit_cap)

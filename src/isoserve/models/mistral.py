@@ -3,7 +3,7 @@
 from typing import Literal
 
 from isoserve.models import llama
-from isoserve.models.base import Length, Size
+from isoserve.models.base import Length, Size, check_layer_list
 
 
 class MistralConfig(llama.LlamaConfig):
@@ -14,8 +14,7 @@ class MistralConfig(llama.LlamaConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError("layer_types needs an entry for each layer")
+        check_layer_list("layer_types", self.layer_types, self.num_hidden_layers)
 
     def slides_by_default(self, layer: int) -> bool:
         """Return whether this layer has a sliding window, when the config has no `layer_types`."""

@@ -34,7 +34,7 @@ _ON_LOAD: dict[str, Format] = {
     "fp8": "fp8",
     "bitsandbytes": "nf4",
 }
-# The format whose kernels run each kind of stored code.
+# The format whose kernels run each kind of stored code. The block formats use int4's instructions.
 _KERNELS: dict[str, Format] = {"int8": "int8", "int4": "int4", "float8": "fp8", "table": "nf4"}
 
 
@@ -95,6 +95,7 @@ class ModelSource:
             )
         common = parse(fields, _CommonFields)
         self.model_type, self.model = common.model_type, build_model(fields)
+        self.model.fit_context(None if config.max_model_len == -1 else config.max_model_len)
         eos = common.eos_token_id
         self.eos_token_ids = (eos,) if isinstance(eos, int) else tuple(eos)
         self.scheme = find_scheme(fields, reader.files.folder)
@@ -112,7 +113,7 @@ class ModelSource:
 
         layout = self.scheme and self.scheme.layout("model.layers.0.self_attn.o_proj")
         # This format's kernels do most of the work, so the CPU back end checks them at its start.
-        self.kernels = _KERNELS[layout.code] if layout else self.format
+        self.kernels = _KERNELS.get(layout.code, "int4") if layout else self.format
 
     def estimate_memory(self, shard: Shard = ALONE) -> MemoryEstimator:
         """Count the model's parameters, and the most that one rank's weights can take on the CPU."""
@@ -144,9 +145,8 @@ class ModelSource:
 
     def _rename(self, name: str) -> str | None:
         """Return the model's name for a stored tensor or an adapter's module, or None if it is unused."""
-        if self._multimodal:
-            return text_name(name)
-        return None if self.model.ignores(name) else name
+        inner = text_name(name) if self._multimodal else name
+        return inner and self.model.rename(inner)
 
     @reading_model()
     def load(self, backend: Backend) -> str:

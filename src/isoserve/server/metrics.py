@@ -65,6 +65,7 @@ class EngineMetrics(StatLogger):
     def __init__(self, config: Config, families: _Families, labels: dict[str, str]) -> None:
         self._config, self._families, self._labels = config, families, labels
         self._stats = Stats()
+        self._num_states = self._state_bytes = 0
         self._cache_labels: dict[str, str] = {}
         # Tokens since the last log line.
         self._recent_prompt_tokens = self._recent_cached_tokens = self._recent_generated_tokens = 0
@@ -81,6 +82,21 @@ class EngineMetrics(StatLogger):
             ("kv_cache_usage_perc", "The share of pages in use, 0 to 1.", lambda: self._stats.cache_usage),
         ):
             families.get(Gauge, f"vllm:{name}", text, labels).labels(**labels).set_function(read)
+        for name, text, read in (
+            (
+                "recurrent_states_held",
+                "Recurrent states that requests hold.",
+                lambda: self._stats.held_states,
+            ),
+            (
+                "recurrent_snapshots",
+                "Idle snapshots of states in the prefix cache.",
+                lambda: self._stats.snapshots,
+            ),
+            ("recurrent_states", "Recurrent states that the cache has room for.", lambda: self._num_states),
+            ("recurrent_state_bytes", "The cache's memory for those states.", lambda: self._state_bytes),
+        ):
+            families.get(Gauge, f"isoserve:{name}", text, labels).labels(**labels).set_function(read)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
@@ -134,6 +150,7 @@ class EngineMetrics(StatLogger):
         )
 
     def engine_started(self, info: EngineInfo) -> None:
+        self._num_states, self._state_bytes = info.states, info.state_bytes
         labels = self._labels | {
             "block_size": str(PAGE_SIZE),
             "num_gpu_blocks": str(info.pages),

@@ -13,7 +13,7 @@ def summary(config: Config, info: EngineInfo) -> list[str]:
     threads = info.threads // config.tensor_parallel_size
     on_cpu = f"{threads} thread{'s' * (threads != 1)} on " if info.arithmetic.startswith("cpu") else ""
     each = " for each replica" if config.data_parallel_size > 1 else ""
-    return [
+    lines = [
         f"Version: isoserve {__version__}.",
         f"Model: {config.model} in {format}, with {info.max_model_len:,} tokens of context.",
         f"Arithmetic: {info.arithmetic}; the fingerprint is {info.fingerprint}.",
@@ -21,3 +21,10 @@ def summary(config: Config, info: EngineInfo) -> list[str]:
         f"Memory{each}: {show_bytes(info.weight_bytes)} of weights, and up to {show_bytes(info.cache_bytes)} "
         f"of cache, which holds {info.pages * PAGE_SIZE:,} tokens.",
     ]
+    if info.states:
+        lines.append(
+            f"Recurrent states{each}: {show_bytes(info.state_bytes)} of that cache holds {info.states:,} "
+            "states and "
+            f"snapshots, so up to {info.max_num_seqs:,} requests run at once."
+        )
+    return lines

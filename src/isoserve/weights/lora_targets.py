@@ -1,6 +1,7 @@
 """Records which matrix each of a model's modules was loaded into, so that a LoRA adapter can find it."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,27 +11,28 @@ from isoserve.backends.operations import Linear
 from isoserve.backends.stored import Array
 from isoserve.errors import SetupError
 from isoserve.weights.lora import LowRank
+from isoserve.weights.projection import Projection
 
 Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
 class _Fused:
-    """Modules that were fused into one matrix, with the number of outputs of each."""
+    """Modules that were fused into one matrix, with which of its outputs each one gave."""
 
     matrix: Linear
-    outputs: Mapping[str, int]
+    parts: Sequence[tuple[str, range | NDArray[np.int64]]]
 
     def place(self, factors: Mapping[str, LowRank]) -> Iterator[tuple[Linear, Floats, Floats]]:
         """Stack the modules' `a`, and make `b` block-diagonal so that each module reads only its own."""
-        a = np.concatenate([factors[name].a for name in self.outputs if name in factors])
-        b = np.zeros((sum(self.outputs.values()), len(a)), np.float32)
-        row = column = 0
-        for name, rows in self.outputs.items():
-            if own := factors.get(name):
-                b[row : row + rows, column : column + len(own.a)] = own.b
-                column += len(own.a)
-            row += rows
+        adapted = {name: factors[name] for name, _ in self.parts if name in factors}
+        a = np.concatenate([own.a for own in adapted.values()])
+        ends = dict(zip(adapted, np.cumsum([len(own.a) for own in adapted.values()]), strict=True))
+        b, row = np.zeros((sum(len(rows) for _, rows in self.parts), len(a)), np.float32), 0
+        for name, rows in self.parts:
+            if own := adapted.get(name):
+                b[row : row + len(rows), ends[name] - len(own.a) : ends[name]] = own.b[rows]
+            row += len(rows)
         yield self.matrix, a, b
 
 
@@ -57,11 +59,14 @@ class LoraTargets:
     """`Loader` fills this in, and `ModelSource.attach` then places each adapter's factors with it."""
 
     def __init__(self) -> None:
-        self._modules: dict[str, tuple[_Fused | _Absorbed, tuple[int, ...]]] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._targets: defaultdict[str, list[_Fused | _Absorbed]] = defaultdict(list)
 
-    def add(self, matrix: Linear, outputs: Mapping[str, int], inputs: int) -> Linear:
-        fused = _Fused(matrix, outputs)
-        self._modules |= {name: (fused, (rows, inputs)) for name, rows in outputs.items()}
+    def add(self, matrix: Linear, parts: Sequence[Projection]) -> Linear:
+        fused = _Fused(matrix, [(part.module, part.selection) for part in parts])
+        for part in parts:
+            self._shapes[part.module] = part.module_outputs, part.weights.shape[1]
+            self._targets[part.module].append(fused)
         return matrix
 
     def add_absorbed(
@@ -72,21 +77,22 @@ class LoraTargets:
         key_size: int,
         shape: tuple[int, ...],
     ) -> None:
-        self._modules[name] = _Absorbed(name, into_latent, from_latent, key_size), shape
+        self._shapes[name] = shape
+        self._targets[name].append(_Absorbed(name, into_latent, from_latent, key_size))
 
     def place(self, factors: Mapping[str, LowRank]) -> Iterator[tuple[Linear, Array, Array]]:
         """Yield each matrix that the adapter changes, with the `a` and `b` to add to it."""
         for name, own in factors.items():
-            if name not in self._modules:
+            if name not in self._shapes:
                 raise SetupError(
                     f"The adapter changes {name!r}, which is no linear module of this model; "
                     "use an adapter made for it."
                 )
-            if (shape := (len(own.b), own.a.shape[1])) != self._modules[name][1]:
+            if (shape := (len(own.b), own.a.shape[1])) != self._shapes[name]:
                 raise SetupError(
                     f"The adapter takes {name!r} to have shape {list(shape)} where the model's is "
-                    f"{list(self._modules[name][1])}; use an adapter made for this model."
+                    f"{list(self._shapes[name])}; use an adapter made for this model."
                 )
-        for target in dict.fromkeys(self._modules[name][0] for name in factors):
+        for target in dict.fromkeys(target for name in factors for target in self._targets[name]):
             for matrix, a, b in target.place(factors):
                 yield matrix, Array("float32", a), Array("float32", b)

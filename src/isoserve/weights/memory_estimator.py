@@ -1,5 +1,6 @@
 """Counts a model's parameters and the bytes of its weights, by loading it from meta tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Format, MatrixBackend
+from isoserve.backends.blocks import BLOCK_SIZES
 from isoserve.backends.operations import Activation, Linear
 from isoserve.backends.shards import ALONE, Shard, Split
 from isoserve.backends.stored import NF4_GROUP_SIZE, Dtype, MetaTensor, Stored
@@ -51,13 +53,17 @@ class NominalBackend:
         *,
         gated: bool,
         split: Split = "columns",
+        exact: bool = False,
         **options: Any,
     ) -> Linear:
         first, inputs = parts[0], parts[0].shape[1]
         code, group_size = first.code, first.group_size
         if not code and format in ("fp8", "nf4"):
             code, group_size = ("float8", inputs) if format == "fp8" else ("table", NF4_GROUP_SIZE)
-        bits = _BITS_PER_CODE[code] + 32 / group_size if code else _BITS_PER_WEIGHT[format]
+        if code in BLOCK_SIZES:
+            bits = 32 if exact else BLOCK_SIZES[code].packed_bits
+        else:
+            bits = _BITS_PER_CODE[code] + 32 / group_size if code else _BITS_PER_WEIGHT[format]
         return _MetaLinear(int(_own_rows(self.shard, parts, split, gated) * inputs * bits / 8))
 
 
@@ -79,10 +85,10 @@ class MemoryEstimator(Loader):
     def parameters(self) -> int:
         return self.tensors.parameters
 
-    def vector(self, name: str, width: int) -> NDArray[np.float32]:
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         """Count a vector, which no back end's matrix holds. The result is empty, so copies cost nothing."""
-        self.bytes += _FLOAT32_BYTES * width
-        self.tensors.read(name, width)
+        self.bytes += _FLOAT32_BYTES * math.prod(shape)
+        self.tensors.read(name, *shape)
         return np.empty(0, np.float32)
 
     def repeated(self, count: int, load: Callable[[int], T]) -> list[T]:
@@ -101,9 +107,10 @@ class MemoryEstimator(Loader):
         parts: Sequence[Stored | MetaTensor],
         format: Format,
         bias: NDArray[np.float32] | None = None,
-        gate: Activation | None = None,
+        gated: bool = False,
+        activation: Activation = "none",
         split: Split = "columns",
     ) -> Linear:
         if bias is not None:
-            self.bytes += _FLOAT32_BYTES * _own_rows(self.backend.shard, parts, split, bool(gate))
-        return super()._pack(name, parts, format, bias, gate, split)
+            self.bytes += _FLOAT32_BYTES * _own_rows(self.backend.shard, parts, split, gated)
+        return super()._pack(name, parts, format, bias, gated, activation, split)

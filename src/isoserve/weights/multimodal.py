@@ -12,6 +12,10 @@ from isoserve.weights.fields import parse
 WRAPPERS = {
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "kimi_k25": ("KimiK25ForConditionalGeneration", "kimi_k2"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
 # For these fields, the outer config overrides its `text_config`.
 _OUTER_FIELDS = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
@@ -41,7 +45,9 @@ def text_config(fields: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def text_name(name: str) -> str | None:
-    """Return the name that a tensor or module has in the text model, or None if it processes images."""
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
+    """Return a tensor's or module's name in the text model, or None if it processes images or audio."""
+    if re.match(
+        r"(model\.)?((vision|audio)_tower|(multi_modal|mm)_projector|visual|embed_(vision|audio))\.", name
+    ):
         return None
     return re.sub(r"^model\.language_model\.(model\.)?", "model.", name).removeprefix("language_model.")

@@ -5,7 +5,9 @@ import ctypes.util
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,8 @@ from isoserve.backends.cpu import start as cpu
 from isoserve.errors import SetupError
 from support import arithmetic
 from support.driver import CPU_FORMATS, INSTRUCTION_SETS, all_scores, request, run, start
+from support.newer_families import NEWER
+from support.numpy_backend import NumpyModel
 from support.quantized.fixtures import FIXTURES, model_folder, plain_config, read_matrices
 from support.reference import Reference
 from support.toy_families import FAMILIES, adapter_factors, family_weights, write_adapter, write_family
@@ -39,6 +43,11 @@ CASES = {
     ),
     "deepseek_v3": ({"num_hidden_layers": 2}, {}),
 }
+# The newer families take the formats in turn. These go past a window, a sparse top or a period of positions.
+_NEWER_LENGTHS = {"gpt_oss": 40, "gemma4": 40, "deepseek_v32": 150, "glm_moe_dsa": 40, "ministral3": 70}
+NEWER_CASES = {
+    family: ({}, settings) for family, settings in zip(NEWER, itertools.cycle(CPU_FORMATS.values()))
+} | {"deepseek_v32": ({"num_hidden_layers": 1}, {}), "glm_moe_dsa": ({}, {"kv_cache_dtype": "fp8"})}
 
 
 def test_the_reference_fma_rounds_once():
@@ -115,6 +124,23 @@ def test_families_and_adapters_equal_the_reference(tmp_path, family):
     # Past eight pages, where a window or a latent cache comes round to the first stripe again.
     length = {"mistral": 170, "gemma3": 150, "deepseek_v3": 150}.get(family, 35)
     check_kernels(model, reference, tokens(length), settings, write_adapter(tmp_path / "adapter", model))
+
+
+@pytest.mark.parametrize("family", NEWER_CASES)
+def test_newer_families_and_adapters_equal_the_numpy_operations(tmp_path, family):
+    changes, settings = NEWER_CASES[family]
+    model = write_family(tmp_path, family, **changes)
+    reference = NumpyModel(model, adapter_factors(FAMILIES[family] | changes), **settings)
+    prompt = tokens(_NEWER_LENGTHS.get(family, 14))
+    check_kernels(model, reference, prompt, settings, write_adapter(tmp_path / "adapter", model))
+
+
+def test_the_newer_activations_are_accurate():
+    x = np.linspace(-30, 30, 60_001, dtype=np.float32)
+    wide = np.float64(x)
+    assert np.abs(arithmetic.softplus(x) / np.logaddexp(0, wide) - 1).max() < 5e-7
+    assert np.abs(arithmetic.tanh(x) - np.tanh(wide)).max() < 2e-7
+    assert np.abs(arithmetic.gelu_erf(x) - wide * np.vectorize(math.erfc)(-wide / 2**0.5) / 2).max() < 1e-6
 
 
 @pytest.mark.parametrize("cache", ["float16", "float32"])
@@ -233,13 +259,13 @@ def short_digest(model, isa, length, adapter=None, **settings):
 
 
 def family_digests(folder, family):
-    changes, settings = CASES[family]
+    changes, settings = (CASES | NEWER_CASES)[family]
     model = write_family(folder, family, **changes)
     adapter = write_adapter(folder / "adapter", model)
     return {short_digest(model, isa, 140, adapter, **settings) for isa in INSTRUCTION_SETS}
 
 
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("family", CASES | NEWER_CASES)
 def test_digests_of_families_are_the_released_ones(tmp_path, family):
     assert family_digests(tmp_path, family) == {DIGESTS[family]}
 

@@ -13,7 +13,7 @@ from isoserve.request import Sampling
 from support.toys import normal_sampler
 
 native = kernels.load(kernels.instruction_sets()[0])
-Dtype, Format, Gate = native.Dtype, native.Format, native.Gate
+Dtype, Format, Activation = native.Dtype, native.Format, native.Activation
 DEVICE, ARENA = native.Device(1), native.Arena()
 VOCAB, WIDTH, ROWS, LENGTH, PAGES = 96, 32, 8, 32, 2
 NAN, HUGE = float("nan"), 2**31 - 1
@@ -33,12 +33,12 @@ def codes(width=WIDTH // 2, scales=(4, 1), zeros=(4, 1), dtypes=("u1", "f4", "u1
 
 def matrix(rows=WIDTH, width=WIDTH, **changes):
     sound = dict(device=DEVICE, arena=ARENA, parts=[part(rows, width)], inputs=width, format=Format.float32)
-    sound |= dict(groups_per_scale=0, table=None, steps=1, order=None, gate=Gate.none, bias=None)
+    sound |= dict(groups_per_scale=0, table=None, steps=1, order=None, gate=Activation.none, bias=None)
     return native.Matrix(**sound | changes)
 
 
 def norm(width=WIDTH, dtype="f4"):
-    return Fields(weight=np.ones(width, dtype), epsilon=1e-5)
+    return Fields(weight=np.ones(width, dtype), epsilon=1e-5, bias=None, centered=False)
 
 
 def cache(layers=1, heads=1, size=WIDTH, latent=0, pages=PAGES, part=0, parts=1):
@@ -56,14 +56,14 @@ def gather(sends=((1, 0, 8),), receives=((1, 8, 8),), widest=8, exchange=None):
 
 def spec(**changes):
     sound = dict(table=0, layer=0, scale=0.2, window=0, query_norm=None, key_norm=None, interleaved=False)
-    return Fields(**sound | changes)
+    return Fields(**sound | dict(selected=False, sinks=None) | changes)
 
 
 def routing(**changes):
     sound = dict(
         top=1, sigmoid=False, bias=None, groups=1, top_groups=1, group_top=1, normalize=True, scale=1
     )
-    return Fields(**sound | changes)
+    return Fields(**sound | dict(expert_scales=None) | changes)
 
 
 class Columns:
@@ -167,7 +167,7 @@ MATRICES = {
     ],
     "wrong shape": [{"inputs": 33}, codes(15), codes(scales=(3, 1)), codes(zeros=(4, 2))],
     "bias": [{"bias": np.ones(31, "f4")}],
-    "gated": [{"gate": Gate.silu}, {"gate": Gate.silu, "parts": [part(), part(8)]}],
+    "gated": [{"gate": Activation.silu}, {"gate": Activation.silu, "parts": [part(), part(8)]}],
     "order": [{"order": np.arange(*ends, dtype="i4")} for ends in [(31,), (1, 33), (-1, 31)]],
     "dtype": [
         {"bias": np.ones(32)}, {"order": np.arange(32.0)}, codes(dtypes=("f4", "f4", "u1")),

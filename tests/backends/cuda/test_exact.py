@@ -30,7 +30,7 @@ def small(tmp_path_factory):
 
 
 def poisoned(engine):
-    for page in range(engine.runner.cache.num_pages):
+    for page in range(engine.runner.cache.num_pages + engine.info.states):
         engine.runner.program.poison(page)
     return engine
 
@@ -55,6 +55,21 @@ def test_a_batch_in_chunks_and_graphs_equals_cold(small):
     graphs = engine.runner.program.segments[0].graphs
     # Some step was full. Every graph has been replayed, by a step or at a GPU's start.
     assert 23 in [step.rows for step in stats] and len(graphs) > 0
+
+
+@pytest.mark.parametrize(
+    "family", cases(["qwen3_5", "nemotron_h", "lfm2", "gemma4", "deepseek_v32"], ["lfm2"])
+)
+def test_chunks_snapshots_and_rejected_drafts_equal_cold(tmp_path, family):
+    model, prompt = write_family(tmp_path, family), tokens(7) * 4
+    requests = [
+        request(i, prompt + tokens(i + 2, i), 4, allowed_token_ids=tuple(prompt[:2])) for i in range(2)
+    ]
+    engine, stats = poisoned(start(model, max_num_batched_tokens=21, speculation=Speculation("ngram"))), []
+    replies = run(engine, requests, stats)
+    assert replies == cold(start(model), requests) and replies[1].cached_tokens == 16
+    engine = poisoned(start(model, speculation=Speculation("draft_model", model, 2)))
+    assert run(engine, requests[:1], stats) == replies[:1] and sum(step.draft_tokens for step in stats)
 
 
 def test_no_kernel_reads_a_page_that_a_window_gave_back(tmp_path):

@@ -83,7 +83,7 @@ def test_experts_with_split_sums_and_shuffled_inputs_pass_the_check(dtype, caplo
     device = device_like(90)
     order = torch.randperm(300, dtype=torch.int32).to(device.torch_device)
     weights = empty_matrix(device, "int4", 20, 300, getattr(torch, dtype), order=order, split_size=256)
-    check.check_kernels([matmul_of(device, weights, 5, experts=4)], None)
+    check.check_kernels([matmul_of(device, weights, 5, experts=4)])
     assert not caplog.text
 
 
@@ -109,7 +109,7 @@ def test_an_engine_planned_for_an_h100_gives_the_replies_of_one_with_a_single_sm
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_matmuls_of_every_family_pass_the_check(tmp_path, family, caplog):
     engine = start(write_family(tmp_path, family), enable_lora=True, max_num_batched_tokens=16)
-    check.check_kernels(engine.runner.program.builder.matmuls, None)
+    check.check_kernels(engine.runner.program.builder.matmuls)
     assert "other bits" not in caplog.text
 
 
@@ -156,7 +156,7 @@ def test_a_matmul_that_is_wrong_in_every_tile_stops_the_start(after_launch, gate
     after_launch("matmul", drop_an_input)
     matmul = matmul_of(device, empty_matrix(device, "int8", 16, 128, gate=gate), 4, torch.bfloat16)
     with pytest.raises(SetupError, match=r"matmul 'int8 bfloat16 16x128.* gives wrong results"):
-        check.check_kernels([matmul], None)
+        check.check_kernels([matmul])
 
 
 def test_a_tile_that_adds_in_another_order_is_replaced_though_its_output_is_rounded(after_launch, caplog):
@@ -169,7 +169,7 @@ def test_a_tile_that_adds_in_another_order_is_replaced_though_its_output_is_roun
             launch.kernel[launch.grid](*launch.arguments, **launch.named | {"SPLIT_SIZE": 256})
 
     after_launch("matmul", split_the_sum)
-    check.check_kernels([matmul], None)
+    check.check_kernels([matmul])
     assert matmul.tiles.choose(matmul.shape(1)) != default and f"{default} gives other bits" in caplog.text
 
 

@@ -5,9 +5,18 @@ import pytest
 
 from support.driver import FORMATS, all_scores
 from support.gpus import cases, needs_triton, slow, start
+from support.newer_families import NEWER
+from support.numpy_backend import NumpyModel
 from support.quantized.fixtures import FIXTURES, model_folder, plain_config, read_matrices
 from support.reference import Reference
-from support.toy_families import FAMILIES, adapter_factors, family_weights, write_adapter, write_family
+from support.toy_families import (
+    FAMILIES,
+    FIRST_FAMILIES,
+    adapter_factors,
+    family_weights,
+    write_adapter,
+    write_family,
+)
 from support.toys import ODD, WIDE, tokens, toy_config, toy_weights, write_toy
 
 pytestmark = needs_triton
@@ -20,7 +29,7 @@ def errors(model, reference, length, adapter=None, **settings):
     return np.abs(scores - reference.logits(tokens(length))).mean(axis=1)
 
 
-@pytest.mark.parametrize("family", cases(FAMILIES, ["deepseek_v3"]))
+@pytest.mark.parametrize("family", cases(FIRST_FAMILIES, ["deepseek_v3"]))
 def test_families_with_adapters(tmp_path, family):
     changes = {"num_hidden_layers": 2} if family == "deepseek_v3" else {}
     config, model = FAMILIES[family] | changes, write_family(tmp_path, family, **changes)
@@ -30,12 +39,26 @@ def test_families_with_adapters(tmp_path, family):
     assert errors(model, reference, length, adapter, dtype="float32").max() < 2e-5
 
 
-@pytest.mark.parametrize("family", cases(FAMILIES, ["gemma3"]))
+@pytest.mark.parametrize("family", cases(FIRST_FAMILIES, ["gemma3"]))
 def test_families_on_tensor_cores(tmp_path, family):
     changes = {"num_hidden_layers": 2, "sliding_window": 19} if family == "gemma3" else {}
     config, model = FAMILIES[family] | changes, write_family(tmp_path, family, **changes)
     # A rounding may change a position's experts, and nothing after it hides that.
     assert np.median(errors(model, Reference(config, family_weights(config)), 36)) < 0.02
+
+
+@pytest.mark.parametrize("family", cases(NEWER, ["qwen3_5"]))
+def test_newer_families_with_adapters(tmp_path, family):
+    model = write_family(tmp_path, family)
+    reference = NumpyModel(model, adapter_factors(NEWER[family]), dtype="float32")
+    # These have a window, or pick their positions, or scale queries by position.
+    length = {"gemma4": 25, "gpt_oss": 25, "deepseek_v32": 30, "glm_moe_dsa": 30, "ministral3": 67}.get(
+        family, 5
+    )
+    assert (
+        errors(model, reference, length, write_adapter(tmp_path / "adapter", model), dtype="float32").max()
+        < 5e-5
+    )
 
 
 @slow

@@ -58,6 +58,10 @@ def expected(odd_model):
         ("deepseek_v3", {}, {"dtype": "float16"}),
         ("gemma3", {"sliding_window": 20}, {"tensor_parallel_size": 2}),
         ("deepseek_v3", {}, {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}),
+        ("gemma4", {}, {}),
+        ("deepseek_v32", {}, {"kv_cache_dtype": "fp8"}),
+        ("qwen3_5", {}, {}),
+        ("nemotron_h", {}, {"tensor_parallel_size": 2}),
     ],
 )
 def test_a_new_engine_loads_the_prompt_and_the_reply(tmp_path, monkeypatch, family, changes, settings):
@@ -276,3 +280,16 @@ def test_entries_are_those_of_version_1(odd_model, tmp_path):
     ask(odd_model, tmp_path, [request(0, tokens(40), 1, cache_salt="salt")], isa="portable")
     digest = hashlib.sha256(b"".join(file.name.encode() + file.read_bytes() for file in entries(tmp_path)))
     assert digest.hexdigest()[:16] == "f45c6f897c6c7c62"
+
+
+@pytest.mark.parametrize("damaged", range(4))
+def test_a_hybrid_model_starts_again_if_a_block_or_its_snapshot_is_damaged(tmp_path, monkeypatch, damaged):
+    monkeypatch.setattr(disk_cache, "MAX_READ_BYTES", 3000)
+    model, each = write_family(tmp_path / "model", "qwen3_5"), request(0, tokens(60), 2)
+    [first] = ask(model, tmp_path, [each])
+    files = sorted(entries(tmp_path), key=lambda file: (file.stat().st_size, -file.stat().st_mtime_ns))
+    assert len(files) == 4
+    files[damaged].write_bytes(files[damaged].read_bytes()[:-1])
+    for cached_tokens in (0, 48):
+        [reply] = ask(model, tmp_path, [each])
+        assert reply == first and reply.cached_tokens == cached_tokens

@@ -20,7 +20,7 @@ def gemma3(num_layers, window):
 
 def test_layers_of_one_kind_share_page_tables_and_no_page_has_padding():
     layout = layout_of(gemma3(26, 512))
-    assert layout.page_shape.layers == 2
+    assert [shape.layers for shape in layout.page_shapes] == [2]
     assert [(group.spec.window, group.tables) for group in layout.groups] == [
         (512, range(11)),
         (0, range(11, 13)),

@@ -139,7 +139,7 @@ def test_identity_follows_what_decides_the_weights():
         (FP8 | {"expert_dtype": "fp4"}, "'fp4'"),
         (FP8 | {"weight_block_size": [128, 0]}, "weight_block_size"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4'"),
+        ({"quant_method": "modelopt", "quant_algo": "INT8_SQ"}, "'INT8_SQ'"),
         (BNB | {"load_in_8bit": True}, "8-bit bitsandbytes"),
         (BNB | {"bnb_4bit_quant_type": "int4"}, "'int4'"),
         ({"quant_method": "gptq"}, "bits"),

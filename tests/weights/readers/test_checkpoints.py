@@ -115,7 +115,7 @@ def test_the_fingerprint_names_what_decides_the_answer(odd_model, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"rope_scaling": {"type": "proportional", "factor": 2}}, "proportional"),
+        ({"rope_scaling": {"type": "xdrope", "factor": 2}}, "xdrope"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"factor": 16}}, "needs a type"),
         ({"rope_theta": 1e-50}, "rope_theta"),

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from isoserve.backends.base import Adapter, Batch, Format, LogprobsReport, StepSpan
 from isoserve.backends.cache_layout import CacheLayout, CacheShape
 from isoserve.backends.cpu import kernels
+from isoserve.backends.cpu.cache import CpuCache, page_bytes
 from isoserve.backends.cpu.graph_builder import CpuGraphBuilder
 from isoserve.backends.cpu.packing import Packer
 from isoserve.backends.graph_builder import ShardedLinear
@@ -58,7 +59,7 @@ class _Batch:
 @dataclass(frozen=True)
 class _Program:
     native: Any
-    cache: Any
+    cache: CpuCache
     # The native program points to these objects, so they must stay alive.
     held: list[Any]
 
@@ -69,13 +70,13 @@ class _Program:
         return tokens, reports
 
     def read_pages(self, pages: list[int]) -> bytes:
-        return cast(bytes, self.cache.read(pages))
+        return self.cache.read(pages)
 
     def write_pages(self, pages: list[int], data: bytes | memoryview) -> None:
         self.cache.write(pages, np.frombuffer(data, np.uint8))
 
     def poison(self, page: int) -> None:
-        self.cache.fill(page, 0xFF)
+        self.cache.poison(page)
 
 
 class CpuBackend:
@@ -105,14 +106,12 @@ class CpuBackend:
         *,
         bias: NDArray[np.float32] | None,
         gated: bool,
-        activation: Activation = "silu",
+        activation: Activation = "none",
         split: Split = "columns",
         exact: bool = False,
         dtype: Dtype = "bfloat16",
     ) -> Linear:
-        return self._packer.pack_shard(
-            parts, format, bias, activation if gated else "none", self.shard, split, exact
-        )
+        return self._packer.pack_shard(parts, format, bias, gated, activation, self.shard, split, exact)
 
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
         # An adapter has its own arena, which is freed with it. Fused factors have zeros that don't compress.
@@ -145,26 +144,22 @@ class CpuBackend:
         rows = {"float32": 20.0, "int8-hadamard": 9.0, "int8": 6.0, "fp8": 5.0, "int4": 4.0, "nf4": 3.0}
         return rows.get(format, 10.0)
 
-    def _cache_shape(self, shape: CacheShape) -> Any:
-        dtype = self._native.Dtype[shape.dtype]
-        return self._native.CacheShape(
-            shape.layers, len(self.shard.kv_heads(shape.heads)), shape.head_size, dtype, shape.latent
-        )
-
     def page_bytes(self, shape: CacheShape) -> int:
-        return (
-            shape.layers * len(self.shard.kv_heads(shape.heads)) * int(self._cache_shape(shape).page_bytes())
-        )
+        return page_bytes(self._native, shape, self.shard)
 
     def batch(self, slots: int, max_length: int, num_tables: int = 1) -> Batch:
         return _Batch(self._native, slots, max_length, num_tables)
 
     def record(
-        self, forward: Callable[[Operations], None], layout: CacheLayout, *, pages: int, max_rows: int
+        self,
+        forward: Callable[[Operations], None],
+        layout: CacheLayout,
+        *,
+        pages: int,
+        max_rows: int,
+        states: int = 0,
     ) -> _Program:
-        cache = self._native.Cache(
-            self._cache_shape(layout.page_shape), pages, self.shard.part, self.shard.parts
-        )
+        cache = CpuCache(self._native, layout, self.shard, pages, states)
         program = self._native.Program(self.device, max_rows)
         builder = CpuGraphBuilder(self._native, program, cache, self._exchange, self.shard.rank == 0)
         tracer = Tracer(builder, layout, self.shard)

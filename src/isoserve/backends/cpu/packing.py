@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.base import Format
 from isoserve.backends.graph_builder import ShardedLinear
+from isoserve.backends.operations import Activation
 from isoserve.backends.shards import Shard, Split
 from isoserve.backends.stored import (
     NF4,
@@ -17,6 +18,7 @@ from isoserve.backends.stored import (
     Array,
     Quantized,
     Stored,
+    in_blocks,
     stackable,
     warn_of_widening,
 )
@@ -71,30 +73,38 @@ class Packer:
         parts: Sequence[Stored],
         format: Format,
         bias: NDArray[np.float32] | None,
-        gate: str,
+        gated: bool,
+        activation: Activation,
         shard: Shard,
         split: Split,
         exact: bool,
     ) -> ShardedLinear:
-        linear, own = ShardedLinear.cut(parts, shard, split, gate != "none")
+        linear, own = ShardedLinear.cut(parts, shard, split, gated)
         # All the parts decide this, not only this rank's, so the format is the same for any number of ranks.
-        if not (stackable(parts) and _kernels_can_scale(parts[0])):
+        if not (stackable(parts) and _kernels_can_scale(parts[0])) or (exact and in_blocks(parts[0])):
             own = [Array("float32", part.float32()) for part in own]
         if not own:
             return linear
-        return replace(
-            linear, matrix=self.pack(own, format, None if bias is None else linear.own(bias), gate, exact)
-        )
+        own_bias = None if bias is None else linear.own(bias)
+        matrix = self.pack(own, format, own_bias, activation if gated else "none", exact)
+        matrix.activation = self.native.Activation["none" if gated else activation]
+        return replace(linear, matrix=matrix)
 
     def pack(
         self,
         parts: Sequence[Stored],
         format: Format,
         bias: NDArray[np.float32] | None = None,
-        gate: str = "none",
+        gate: Activation = "none",
         exact: bool = False,
     ) -> Any:
-        first = parts[0]
+        first, native = parts[0], self.native
+        if isinstance(first, Quantized) and in_blocks(first):
+            rows = [(part.codes, part.scales) for part in cast(Sequence[Quantized], parts)]
+            kind = native.BlockType[first.code]
+            return native.Matrix(
+                self.device, self.arena, rows, first.inputs, kind, native.Activation[gate], bias
+            )
         name: str = format
         groups_per_scale, table, order = 0, None, None
         if isinstance(first, Quantized):
@@ -115,7 +125,6 @@ class Packer:
         steps = 1
         if table is not None and not exact and (steps := _int8_steps(table.tobytes())) > 1:
             name = "int_table"
-        native = self.native
         sources = [_source(part, native.Dtype) for part in parts]
         layout = native.Format[name], groups_per_scale, table, steps, order
-        return native.Matrix(self.device, self.arena, sources, inputs, *layout, native.Gate[gate], bias)
+        return native.Matrix(self.device, self.arena, sources, inputs, *layout, native.Activation[gate], bias)

@@ -1,21 +1,15 @@
-"""The KV cache, and the launches that write to it and attend over it."""
+"""The launches that attend over the KV cache."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from isoserve.backends.cache_layout import CacheShape
-from isoserve.backends.cuda.device import DTYPES, REGISTERS, Device, Launch, cdiv, power_of_two
+from isoserve.backends.cuda.device import REGISTERS, Device, Launch, cdiv, power_of_two
 from isoserve.backends.cuda.kernels import attention as kernels
-from isoserve.backends.cuda.step import AttentionTiling, Step
-from isoserve.backends.cuda.workspace import Operation, Workspace
-from isoserve.backends.graph_builder import Attention, Heads
-from isoserve.backends.operations import Norm
-from isoserve.backends.shards import Shard
-from isoserve.config import PAGE_SIZE
+from isoserve.backends.cuda.step import AttentionTiling
+from isoserve.backends.cuda.workspace import Workspace
 
 SEGMENT_SIZE = 4096
 """Attention's sums are split at the multiples of this position. It is part of the arithmetic.
@@ -38,6 +32,12 @@ class LayerArguments(NamedTuple):
     value_scale: float
     # Which of a sequence's page tables the layer uses.
     table_index: int
+    sinks: torch.Tensor | None = None
+    # For sparse attention: each row's bits, and the distance between two rows.
+    masks: torch.Tensor | None = None
+    mask_stride: int = 0
+    # 1 if the queries are only those of the logits rows.
+    selected: int = 0
 
 
 class AttentionRows(NamedTuple):
@@ -47,6 +47,11 @@ class AttentionRows(NamedTuple):
     is_split: torch.Tensor
     split_tiles: torch.Tensor
     fused_tiles: torch.Tensor
+
+
+def piece_width(shape: CacheShape, parts: int) -> int:
+    """Return the width of the pieces of one head on one rank."""
+    return int(kernels.STRIPES.value) // parts * _piece_size(shape.latent or shape.head_size)
 
 
 def _piece_size(value_size: int) -> int:
@@ -70,12 +75,23 @@ def merge_stripes(
     out: torch.Tensor,
     value_scale: float,
     segment_pieces: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> Launch:
     heads, shape = (
         out.shape[1] // value_size,
         _merge_shape(device, parts, value_size, segment_pieces is not None),
     )
-    arguments = pieces, segment_pieces, rows.is_split, out, out.stride(0), rows.num_rows, heads, value_scale
+    arguments = (
+        pieces,
+        segment_pieces,
+        rows.is_split,
+        out,
+        out.stride(0),
+        rows.num_rows,
+        heads,
+        value_scale,
+        sinks,
+    )
     return Launch(
         kernels.merge_stripes, (cdiv(rows.num_rows * heads, shape[3]),), *arguments, *shape, maxnreg=REGISTERS
     )
@@ -90,7 +106,7 @@ class AttentionLauncher:
         self.device, self.shape, self.parts, self.dtype = space.device, shape, parts, dtype
         self.heads, self.kv_heads, self.segment_size = heads, kv_heads, SEGMENT_SIZE
         self.value_size, self._stripes = shape.latent or shape.head_size, kernels.STRIPES.value // parts
-        self.piece_width = self._stripes * _piece_size(self.value_size)
+        self.piece_width = piece_width(shape, parts)
         value = power_of_two(self.value_size, 16)
         # The block of keys is part of the arithmetic, so the tile follows from the model's shape alone.
         if dtype == torch.float32:
@@ -106,7 +122,6 @@ class AttentionLauncher:
             "SIZE": shape.head_size,
             "LATENT": shape.latent,
             "PIECE": _piece_size(self.value_size),
-            "PAIRS": pairs,
             "KEYS": keys,
             "SEGMENT": self.segment_size,
             "VALUE": value,
@@ -164,6 +179,9 @@ class AttentionLauncher:
                 *results,
                 *layer_arguments,
                 part,
+                PAGE_STRIDE=cache.stride(0),
+                TILE_GROUP=self.tiling.group,
+                PAIRS=self.tiling.pairs,
                 **self._options,
             )
 
@@ -175,137 +193,18 @@ class AttentionLauncher:
         yield attend(rows.split_tiles, workers * self._stripes, None, segments)
         if out is not None:
             yield merge_stripes(
-                self.device, 1, self.value_size, rows, pieces, out, layer_arguments.value_scale, segments
+                self.device,
+                1,
+                self.value_size,
+                rows,
+                pieces,
+                out,
+                layer_arguments.value_scale,
+                segments,
+                layer_arguments.sinks,
             )
         elif segments is not None:
             shape = _merge_shape(self.device, self.parts, self.value_size, True)
             arguments = pieces, pieces.stride(0), segments, rows.is_split, rows.num_rows, self.heads
             grid = (cdiv(rows.num_rows * self.heads, shape[3]),)
             yield Launch(kernels.merge_segments, grid, *arguments, *shape, maxnreg=REGISTERS)
-
-
-def _rows_of(step: Step) -> AttentionRows:
-    return AttentionRows(step.count, step.is_split, step.split_tiles, step.fused_tiles)
-
-
-def page_shape(shape: CacheShape, shard: Shard) -> tuple[int, ...]:
-    """Return the shape of one page of one layer."""
-    return len(shard.kv_heads(shape.heads)), PAGE_SIZE, shape.head_size * (1 if shape.latent else 2)
-
-
-class Cache:
-    """One rank's KV cache. The graph builder asks it for the operations of each attention layer."""
-
-    def __init__(self, space: Workspace, shape: CacheShape, shard: Shard, pages: int) -> None:
-        self._space, self._shape, self._shard = space, shape, shard
-        own = shape.layers, cdiv(pages, shard.parts), *page_shape(shape, shard)
-        self.pages, self.values = pages, space.device.zeros(*own, dtype=DTYPES[shape.dtype])
-        self._value_size = shape.latent or shape.head_size
-        self.piece_width = kernels.STRIPES.value // shard.parts * _piece_size(self._value_size)
-        # Every layer has the same heads. A rank that has none of them has no launcher.
-        self.launcher: AttentionLauncher | None = None
-
-    @property
-    def tiling(self) -> AttentionTiling:
-        return self.launcher.tiling if self.launcher else AttentionTiling()
-
-    def _own_bytes(self, pages: list[int]) -> list[torch.Tensor]:
-        """Return a view of the bytes of each of these pages that this rank holds."""
-        part, parts = self._shard.part, self._shard.parts
-        return [self.values[:, page // parts].view(torch.uint8) for page in pages if page % parts == part]
-
-    def read_pages(self, pages: list[int]) -> bytes:
-        return b"".join(page.cpu().numpy().tobytes() for page in self._own_bytes(pages))
-
-    def write_pages(self, pages: list[int], data: bytes | memoryview) -> None:
-        if own := self._own_bytes(pages):
-            sources = torch.tensor(np.frombuffer(data, np.uint8)).view(len(own), *own[0].shape)
-            for page, source in zip(own, sources, strict=True):
-                page.copy_(source)
-
-    def poison(self, page: int) -> None:
-        for own in self._own_bytes([page]):
-            own.fill_(0xFF)
-
-    def _norm(self, norm: Norm | None) -> tuple[torch.Tensor | None, float]:
-        return (self._space.device.upload(norm.weight), float(norm.epsilon)) if norm else (None, 0.0)
-
-    def write(self, spec: Attention, heads: Heads, dtype: torch.dtype) -> tuple[Operation, torch.Tensor]:
-        """Return the operation that caches keys and values, and the tensor where it leaves the queries."""
-        space, shape, kv_heads = self._space, self._shape, self.values.shape[2]
-        dtype = dtype if shape.dtype == "fp8" else self.values.dtype
-        prepared = space.scratch("queries", space.max_rows, heads.count, shape.head_size, dtype=dtype)
-        (query_norm, query_epsilon), (key_norm, key_epsilon) = map(
-            self._norm, (spec.query_norm, spec.key_norm)
-        )
-        inputs = heads.queries, heads.keys, heads.values, heads.absorbed, heads.cos_sin
-        queries, keys, values, absorbed, cos_sin = (each and each.values for each in inputs)
-        pairs, layer = space.device.rows_per_program * (2 if shape.latent else 8), self.values[spec.layer]
-        fixed = (
-            *(heads.count, kv_heads, queries.stride(0), queries.shape[1] // heads.count, keys.stride(0)),
-            *(absorbed.stride(0) if shape.latent else 0, query_epsilon, key_epsilon),
-            *(float(spec.key_scale), float(spec.value_scale), self._shard.part),
-        )
-
-        def plan(step: Step) -> Iterator[Launch]:
-            query_blocks = cdiv(step.count * heads.count, pairs)
-            yield Launch(
-                kernels.prepare,
-                (query_blocks + cdiv(step.count * kv_heads, pairs),),
-                *(queries, keys, values, absorbed, cos_sin, query_norm, key_norm),
-                *(step.positions, step.page_table_offsets, step.page_tables, spec.table),
-                *(prepared, layer, step.count, query_blocks, *fixed),
-                PARTS=self._shard.parts,
-                SIZE=shape.head_size,
-                LATENT=shape.latent,
-                INTERLEAVED=spec.interleaved,
-                PAIRS=pairs,
-                HALF=power_of_two((shape.head_size - shape.latent) // 2),
-                VALUE=power_of_two(self._value_size),
-            )
-
-        return Operation(plan, False), prepared
-
-    def _arguments(self, spec: Attention) -> LayerArguments:
-        key_scale, value_scale = (spec.key_scale, spec.value_scale) if self._shape.dtype == "fp8" else (1, 1)
-        scale = spec.scale * math.log2(math.e) * key_scale
-        return LayerArguments(spec.window or NO_WINDOW, float(scale), float(value_scale), spec.table)
-
-    def attend(
-        self, spec: Attention, queries: torch.Tensor, out: torch.Tensor, logits_rows_only: bool
-    ) -> Operation:
-        """Return the operation that attends. Where ranks divide the cache, `out` gets this rank's pieces."""
-        space, parts, heads = self._space, self._shard.parts, queries.shape[1]
-        launcher = self.launcher = self.launcher or AttentionLauncher(
-            space, self._shape, parts, heads, self.values.shape[2], queries.dtype
-        )
-        layer, layer_arguments = self.values[spec.layer], self._arguments(spec)
-        pieces = space.scratch("pieces", space.max_rows, heads * self.piece_width) if parts == 1 else out
-        results = pieces, out if parts == 1 else None
-
-        def plan(step: Step) -> Iterator[Launch]:
-            rows = _rows_of(step)
-            yield from launcher.launches(
-                rows,
-                queries,
-                layer,
-                step.page_tables,
-                *results,
-                layer_arguments,
-                self._shard.part,
-                launcher.workers(rows),
-            )
-
-        return Operation(plan, logits_rows_only)
-
-    def join(
-        self, spec: Attention, pieces: torch.Tensor, out: torch.Tensor, logits_rows_only: bool
-    ) -> Operation:
-        """Return the operation that merges the pieces from all the ranks that divide the cache."""
-        shape = self._space.device, self._shard.parts, self._value_size
-        value_scale = self._arguments(spec).value_scale
-
-        def plan(step: Step) -> Iterator[Launch]:
-            yield merge_stripes(*shape, _rows_of(step), pieces, out, value_scale)
-
-        return Operation(plan, logits_rows_only)

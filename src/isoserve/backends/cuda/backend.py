@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from isoserve.backends.base import Adapter, Batch, Format
 from isoserve.backends.cache_layout import CacheLayout, CacheShape
-from isoserve.backends.cuda.attention import Cache, page_shape
+from isoserve.backends.cuda.cache import Cache, page_bytes
 from isoserve.backends.cuda.check import check_kernels, tile_launches
 from isoserve.backends.cuda.device import DTYPES, Device, allocating, cdiv
 from isoserve.backends.cuda.graph_builder import TritonGraphBuilder
@@ -91,7 +91,7 @@ class CudaBackend:
         *,
         bias: NDArray[np.float32] | None,
         gated: bool,
-        activation: Activation = "silu",
+        activation: Activation = "none",
         split: Split = "columns",
         exact: bool = False,
         dtype: Dtype = "bfloat16",
@@ -106,6 +106,7 @@ class CudaBackend:
             matrix = upload(self.device, own, format, dtype, widens)
             matrix.bias = None if bias is None else self.device.upload(sharded.own(bias))
             matrix.gate, matrix.number = activation if gated else "", self._num_matrices
+            matrix.activation = "none" if gated else activation
             matrix.split_size = split_size(sum(sharded.sizes), sharded.inputs, matrix.code != "plain", gated)
             self._num_matrices += 1
             sharded = replace(sharded, matrix=matrix)
@@ -136,7 +137,7 @@ class CudaBackend:
         return {"float32": 10.0, "int8": 30.0, "fp8": 30.0, "int4": 16.0, "nf4": 16.0}.get(format, 64.0)
 
     def page_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * math.prod(page_shape(shape, self.shard)) * DTYPES[shape.dtype].itemsize
+        return page_bytes(shape, self.shard)
 
     def traffic(self) -> tuple[int, int]:
         return self._traffic.collectives, self._traffic.sent_bytes
@@ -161,16 +162,23 @@ class CudaBackend:
 
     @allocating()
     def record(
-        self, forward: Callable[[Operations], None], layout: CacheLayout, *, pages: int, max_rows: int
+        self,
+        forward: Callable[[Operations], None],
+        layout: CacheLayout,
+        *,
+        pages: int,
+        max_rows: int,
+        states: int = 0,
     ) -> CudaProgram:
         self.device.make_current()
         if self.device.is_gpu:
             # Loading leaves freed blocks behind, which the cache couldn't use.
             torch.cuda.empty_cache()
         space = Workspace(self.device, max_rows)
-        cache = Cache(space, layout.page_shape, self.shard, pages)
+        cache = Cache(space, layout, self.shard, pages, states)
         builder = TritonGraphBuilder(space, cache, self.shard, self._link, self._stacked_rank)
         forward(tracer := Tracer(builder, layout, self.shard))
+        cache.share_tiles()
         program = CudaProgram(space, cache, layout, builder, tracer.matrices, self._traffic, self._timeout)
         self._programs[id(program)] = program
         if self.device.torch_device.type != "meta":
@@ -183,7 +191,7 @@ class CudaBackend:
         """Compiles every kernel that a step can launch, so that no rank waits for another's compiler."""
         began, matmuls = time.monotonic(), program.builder.matmuls
         self.device.compile([*program.every_launch(), *tile_launches(matmuls)])
-        check_kernels(matmuls, program.cache.launcher)
+        check_kernels(matmuls, *program.cache.launchers.values())
         for work in program.every_launch():
             work()
         self.device.wait()

@@ -13,7 +13,6 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,16 +24,16 @@ from isoserve.backends.cuda.attention import (
     LayerArguments,
     merge_stripes,
 )
-from isoserve.backends.cuda.device import DTYPES, Device, Launch, cdiv
+from isoserve.backends.cuda.check_inputs import ACTIVATIONS, Random, integer_matrix
+from isoserve.backends.cuda.device import DTYPES, Launch, cdiv
 from isoserve.backends.cuda.matmul import ExpertRows, Matmul
-from isoserve.backends.cuda.matrix import Matrix
 from isoserve.backends.cuda.tiles import SPLIT_K_ROWS, Tile, reference_tile
 from isoserve.config import PAGE_SIZE, pages_for
 from isoserve.errors import SetupError
 
 logger = logging.getLogger("isoserve")
-# Nearly the tallest and the widest tile, and more than that, so that a tile overhangs in each direction.
-_MATMUL_ROWS, _MATMUL_OUTPUTS = 251, 144
+# Nearly the tallest tile, and more than that, so that a tile overhangs.
+_MATMUL_ROWS = 251
 _ATTENTION_ROWS = 36
 # The second window starts inside a page.
 _WINDOWS = NO_WINDOW, 1029
@@ -54,25 +53,6 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _run(launches: Iterable[Launch]) -> None:
     for launch in launches:
         launch()
-
-
-class _Random:
-    """Seeded random tensors on the device."""
-
-    def __init__(self, device: Device) -> None:
-        self._device, self._generator = (
-            device.torch_device,
-            torch.Generator(device.torch_device).manual_seed(0),
-        )
-
-    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Return whole numbers from `low` to `high`, inclusive."""
-        return torch.randint(
-            low, high + 1, shape, generator=self._generator, device=self._device, dtype=dtype
-        )
-
-    def normal(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._device)
 
 
 def distinct_matmuls(matmuls: Iterable[Matmul]) -> list[Matmul]:
@@ -98,46 +78,13 @@ def route_in_turn(experts: ExpertRows, tokens: int, num_experts: int) -> None:
     experts.counts.zero_().index_add_(0, rows % num_experts, torch.ones_like(rows, dtype=torch.int32))
 
 
-def _integer_matrix(like: Matrix, random: _Random) -> tuple[Matrix, torch.Tensor]:
-    """Return a matrix of small integers in the format of `like`, and the same weights in float32.
-
-    It has few outputs, but Triton compiles the same kernel for it. Its first and last columns are equal.
-    """
-    outputs = min(like.outputs, _MATMUL_OUTPUTS + like.outputs % 16)
-    rows, inputs = outputs * (2 if like.gate else 1), like.inputs
-
-    def per_input(low: int, high: int, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        values = random.integers(low, high, rows, cdiv(inputs, group_size))
-        values[:, -1] = values[:, 0]
-        return values, values.repeat_interleave(group_size, 1)[:, :inputs]
-
-    levels = weights = per_input(-8, 7, 1)[0]
-    matrix = replace(like, bias=None if like.bias is None else random.integers(-2, 2, rows))
-    if like.code == "plain":
-        matrix.codes = levels.to(like.dtype)
-    elif like.code in ("int8", "float8"):
-        matrix.codes = levels.to(torch.int8 if like.code == "int8" else torch.float8_e4m3fn).view(torch.uint8)
-    else:
-        nibbles = torch.nn.functional.pad(levels + 8, (0, inputs % 2)).to(torch.uint8)
-        matrix.codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    if like.table is not None:
-        matrix.table, weights = 7 - torch.arange(16.0, device=levels.device), -1 - levels
-    if like.zeros is not None:
-        zeros, each_zero = per_input(7, 9, like.group_size)
-        matrix.zeros, weights = zeros.to(torch.uint8), levels + 8 - each_zero
-    if like.scales is not None:
-        matrix.scales, each_scale = per_input(1, 3, like.group_size)
-        weights = weights * each_scale
-    return matrix, weights
-
-
 class MatmulCheck:
     """Runs one matmul's kernels in its own buffers, with small matrices in place of the model's."""
 
     def __init__(self, matmul: Matmul) -> None:
-        random, experts, heads = _Random(matmul.device), matmul.experts, matmul.heads
+        random, experts, heads = Random(matmul.device), matmul.experts, matmul.heads
         # The heads or the experts take two matrices in turn.
-        self._matrices = [_integer_matrix(matmul.matrix, random) for _ in range(min(2, matmul.num_matrices))]
+        self._matrices = [integer_matrix(matmul.matrix, random) for _ in range(min(2, matmul.num_matrices))]
         self._matmul = matmul.with_matrices([self._matrices[i % 2][0] for i in range(matmul.num_matrices)])
         self._tokens, self._top = min(_MATMUL_ROWS, matmul.max_rows), experts.top if experts else 1
         # So few experts get rows that their tiles fill up.
@@ -169,9 +116,9 @@ class MatmulCheck:
         result = torch.where(member % 2 == 0, results[0], results[-1])
         if matmul.matrix.gate:
             gate, up = result.chunk(2, -1)
-            functions = torch.nn.functional
-            silu = matmul.matrix.gate == "silu"
-            result = up * (functions.silu(gate) if silu else functions.gelu(gate, approximate="tanh"))
+            up = up.clamp(-7, 7) + 1 if matmul.matrix.gate == "clamped_silu" else up
+            result = up * ACTIVATIONS[matmul.matrix.gate](gate)
+        result = ACTIVATIONS[matmul.matrix.activation](result)
         return result if matmul.residual is None else result + self._residual[:, None]
 
     def _result(self, tile: Tile, inputs: torch.Tensor) -> torch.Tensor:
@@ -190,7 +137,7 @@ class MatmulCheck:
         """Raise if the tile disagrees with PyTorch. Return its result for the inputs whose sums round."""
         result = self._result(tile, self._exact_inputs)
         expected = self._expected[: len(result)]
-        if self._matmul.matrix.gate:
+        if self._matmul.matrix.gate or self._matmul.matrix.activation != "none":
             # The activation is not exact, and so may tip the rounding of the result.
             error = torch.finfo(result.dtype).eps + 1e-5
             correct = torch.allclose(result.float(), expected, rtol=error, atol=1e-5)
@@ -230,7 +177,7 @@ class AttentionCheck:
 
     def __init__(self, launcher: AttentionLauncher, window: int) -> None:
         self._launcher, self._device, shape, parts = launcher, launcher.device, launcher.shape, launcher.parts
-        random, self._length = _Random(launcher.device), 2 * launcher.segment_size + _ATTENTION_ROWS // 2
+        random, self._length = Random(launcher.device), 2 * launcher.segment_size + _ATTENTION_ROWS // 2
         pages = cdiv(pages_for(self._length), parts) * parts
         entry_size = shape.head_size * (1 if shape.latent else 2)
         # Every type of cache holds these exactly.
@@ -258,7 +205,7 @@ class AttentionCheck:
         hidden = (behind < 0) | (behind >= self._arguments.window)
         results, bounds = [], []
         for head, queries in enumerate(self._queries.double().unbind(1)):
-            own = entries[head // launcher.tiling.group].double()
+            own = entries[head // (launcher.heads // launcher.kv_heads)].double()
             values = own[:, : launcher.value_size] if launcher.shape.latent else own[:, size:]
             weights = (queries @ own[:, :size].T * size**-0.5).masked_fill(hidden, -math.inf).softmax(-1)
             results.append(weights @ values)
@@ -333,13 +280,13 @@ def _check_attention(launcher: AttentionLauncher) -> None:
             launcher.max_parallel_rows = 0
 
 
-def check_kernels(matmuls: Iterable[Matmul], attention: AttentionLauncher | None) -> None:
+def check_kernels(matmuls: Iterable[Matmul], *attentions: AttentionLauncher) -> None:
     """Check a program's kernels. Raise `SetupError` if one is wrong. Call it before any step."""
     distinct = distinct_matmuls(matmuls)
     # Matmuls of one shape share their tiles, so a tile that replaces another must be checked for them all.
     while sum(map(_drop_differing_tiles, distinct)):
         pass
-    if attention:
+    for attention in attentions:
         _check_attention(attention)
     # Graphs and NCCL can't use the memory that PyTorch keeps.
     torch.cuda.empty_cache()

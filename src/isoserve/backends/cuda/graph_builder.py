@@ -7,19 +7,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from isoserve.backends.cuda.attention import Cache
+from isoserve.backends.cache_layout import CacheShape
+from isoserve.backends.cuda.attention import piece_width
+from isoserve.backends.cuda.cache import Cache
 from isoserve.backends.cuda.collectives import CollectivePlanner
 from isoserve.backends.cuda.device import DTYPES, Launch, Work, cdiv, power_of_two
+from isoserve.backends.cuda.indexer import indexer_operation
 from isoserve.backends.cuda.kernels import matmul, rows
 from isoserve.backends.cuda.matmul import ExpertRows, Matmul, inputs_per_scale
 from isoserve.backends.cuda.matrix import Matrix
+from isoserve.backends.cuda.recurrence import recurrence_operation
 from isoserve.backends.cuda.sampler import Sampler
 from isoserve.backends.cuda.step import SLICE_ROWS, Step
 from isoserve.backends.cuda.tiles import TileTable
 from isoserve.backends.cuda.workspace import Buffer, Operation, Workspace
-from isoserve.backends.graph_builder import Attention, Collective, Heads, ShardedLinear
+from isoserve.backends.graph_builder import Attention, Collective, Heads, Recurrence, ShardedLinear
 from isoserve.backends.links import GpuLink
-from isoserve.backends.operations import Norm, Routing
+from isoserve.backends.operations import Activation, Norm, Routing
 from isoserve.backends.shards import Shard
 
 # How many columns one program takes, in the kernels that treat each column alike.
@@ -37,11 +41,13 @@ class TritonGraphBuilder:
         self._space, self._cache, self._shard, self._link = space, cache, shard, link
         self._device, self._lora_rank = space.device, lora_rank
         self._rows_per_program = space.device.rows_per_program
-        self.piece_width = cache.piece_width
         self.operations: list[Operation] = []
         self.matmuls: list[Matmul] = []
         self.tiles = TileTable(space.device)
         self.sampler: Sampler | None = None
+
+    def piece_width(self, shape: CacheShape) -> int:
+        return piece_width(shape, self._shard.parts)
 
     def _add(self, logits_rows_only: bool, plan: Callable[[Step], Iterable[Work]]) -> None:
         self.operations.append(Operation(plan, logits_rows_only))
@@ -69,20 +75,30 @@ class TritonGraphBuilder:
     def _normalize(
         self,
         x: torch.Tensor,
-        norm: Norm,
+        norms: Sequence[Norm],
         residual: torch.Tensor | None,
         out: torch.Tensor,
         logits_rows_only: bool,
     ) -> None:
-        arrays, width = (x, self._device.upload(norm.weight), residual, out), power_of_two(x.shape[1])
-        fixed = x.shape[1], float(norm.epsilon), self._rows_per_program, width
-        warps = min(16, max(1, width // 512))
-        self._add(
-            logits_rows_only,
-            lambda step: [
-                Launch(rows.normalize, self._grid(step.count), *arrays, step.count, *fixed, num_warps=warps)
-            ],
+        weight = self._device.upload(np.concatenate([norm.weight for norm in norms]))
+        biases = [norm.bias for norm in norms if norm.bias is not None]
+        arrays = (
+            x,
+            x.stride(0),
+            weight,
+            self._device.upload(np.concatenate(biases)) if biases else None,
+            residual,
+            out,
         )
+        size = x.shape[1] // len(norms)
+        fixed = size, float(norms[0].epsilon), norms[0].centered, self._rows_per_program, power_of_two(size)
+        warps = min(16, max(1, power_of_two(size) // 512))
+
+        def plan(step: Step) -> Iterator[Work]:
+            grid = self._grid(step.count)[0], len(norms)
+            yield Launch(rows.normalize, grid, *arrays, step.count, *fixed, num_warps=warps)
+
+        self._add(logits_rows_only, plan)
 
     def _normed(
         self, x: Buffer, norm: Norm | None, dtype: torch.dtype, logits_rows_only: bool
@@ -90,7 +106,7 @@ class TritonGraphBuilder:
         if not norm:
             return x.values
         out = self._space.scratch("normed", *x.values.shape, dtype=dtype)
-        self._normalize(x.values, norm, None, out, logits_rows_only)
+        self._normalize(x.values, [norm], None, out, logits_rows_only)
         return out
 
     def tensor(self, width: int, narrow: bool) -> Buffer:
@@ -120,7 +136,25 @@ class TritonGraphBuilder:
 
         self._add(False, plan)
 
+    def embed_positions(self, table: NDArray[np.float32], period: int, out: Buffer) -> None:
+        arrays, width = (self._device.upload(table), out.values), table.shape[1]
+        fixed = width, period, len(table) - 1, self._rows_per_program, _COLUMNS
+
+        def plan(step: Step) -> Iterator[Work]:
+            yield Launch(
+                rows.embed_positions,
+                self._grid(step.count, width),
+                step.positions,
+                *arrays,
+                step.count,
+                *fixed,
+            )
+
+        self._add(False, plan)
+
     def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float, out: Buffer) -> None:
+        if not len(frequencies):
+            return
         arrays, half = (self._device.upload(frequencies), out.values), len(frequencies)
         fixed = half, float(scale), self._rows_per_program, power_of_two(half)
         self._add(
@@ -149,7 +183,52 @@ class TritonGraphBuilder:
     def add_normed(
         self, x: Buffer, out: Buffer, residual: Buffer, norm: Norm, logits_rows_only: bool
     ) -> None:
-        self._normalize(x.values, norm, residual.values, out.values, logits_rows_only)
+        self._normalize(x.values, [norm], residual.values, out.values, logits_rows_only)
+
+    def normalize(self, x: Buffer, norms: Sequence[Norm], out: Buffer, logits_rows_only: bool) -> None:
+        self._normalize(x.values, norms, None, out.values, logits_rows_only)
+
+    def combine(
+        self,
+        x: Buffer,
+        gate: Buffer | None,
+        activation: Activation,
+        scale: float,
+        residual: Buffer | None,
+        out: Buffer,
+        logits_rows_only: bool,
+    ) -> None:
+        arrays = [
+            part
+            for each in (x, gate, residual)
+            for part in ((each.values, each.values.stride(0)) if each else (None, 0))
+        ]
+        width = out.values.shape[1]
+        fixed = (
+            width,
+            float(scale),
+            activation,
+            bool(gate and gate.values.shape[1] == 1),
+            self._rows_per_program,
+            _COLUMNS,
+        )
+
+        def plan(step: Step) -> Iterator[Work]:
+            yield Launch(rows.combine, self._grid(step.count, width), *arrays, out.values, step.count, *fixed)
+
+        self._add(logits_rows_only, plan)
+
+    def recurrence(self, layer: Recurrence, x: Buffer, out: Buffer) -> None:
+        self.operations.append(
+            recurrence_operation(self._space, self._cache.states, layer, x.values, out.values)
+        )
+
+    def sparse_mask(self, spec: Attention, heads: Heads, head_weights: Buffer, top: int, out: Buffer) -> None:
+        assert self._cache.index_keys is not None
+        keys, masks = self._cache.index_keys[spec.layer], out.values.view(torch.int32)
+        self.operations.append(
+            indexer_operation(self._space, keys, spec, heads, head_weights.values, top, masks)
+        )
 
     def experts(
         self,
@@ -159,8 +238,8 @@ class TritonGraphBuilder:
         x: Buffer,
         logits: Buffer,
         out: Buffer,
-        residual: Buffer,
-        norm: Norm,
+        residual: Buffer | None,
+        norm: Norm | None,
         gather: Collective | None,
         logits_rows_only: bool,
     ) -> None:
@@ -175,7 +254,10 @@ class TritonGraphBuilder:
         # By expert: which of those rows it has, and how many.
         members = space.scratch("members", num_experts, space.max_rows, dtype=torch.int32)
         counts = space.scratch("counts", num_experts, dtype=torch.int32)
-        bias = None if routing.bias is None else self._device.upload(routing.bias)
+        by_expert = [
+            None if each is None else self._device.upload(each)
+            for each in (routing.bias, routing.expert_scales)
+        ]
         rules = top, routing.sigmoid, routing.normalize, routing.groups, routing.top_groups, routing.group_top
         route_tile = self._rows_per_program, power_of_two(num_experts)
         gate_up = down = None
@@ -189,7 +271,7 @@ class TritonGraphBuilder:
 
         def plan(step: Step) -> Iterator[Work]:
             count = step.count
-            routed = logits.values, bias, step.num_real_rows, expert_ids, weights
+            routed = logits.values, *by_expert, step.num_real_rows, expert_ids, weights
             fixed = num_experts, float(routing.scale), *rules, *route_tile
             yield Launch(rows.route, self._grid(count), *routed, count, *fixed, num_warps=1)
             listed = expert_ids, members, counts
@@ -199,15 +281,16 @@ class TritonGraphBuilder:
             yield from gate_up.plan(step) if gate_up else ()
             yield from all_gather.plan(count * top) if all_gather else ()
             yield from down.plan(step) if down else ()
-            arrays = results, weights, residual.values, out.values
+            arrays = results, weights, residual and residual.values, out.values
             shape = count, width, out.values.stride(0), top, self._rows_per_program, _COLUMNS
-            yield Launch(rows.combine, self._grid(count, width), *arrays, *shape)
+            yield Launch(rows.add_experts, self._grid(count, width), *arrays, *shape)
 
         self._add(logits_rows_only, plan)
 
     def attention(self, spec: Attention, heads: Heads, out: Buffer, logits_rows_only: bool) -> None:
         write, queries = self._cache.write(spec, heads, self._dtype)
-        self.operations += write, self._cache.attend(spec, queries, out.values, logits_rows_only)
+        masks = heads.mask and heads.mask.values.view(torch.int32)
+        self.operations += write, self._cache.attend(spec, queries, masks, out.values, logits_rows_only)
 
     def join_pieces(self, spec: Attention, pieces: Buffer, out: Buffer, logits_rows_only: bool) -> None:
         self.operations.append(self._cache.join(spec, pieces.values, out.values, logits_rows_only))
@@ -216,14 +299,16 @@ class TritonGraphBuilder:
         width = x.values.shape[1]
 
         def plan(step: Step) -> Iterator[Work]:
-            arguments = x.values, step.source_rows, out.values, step.count, width
+            arguments = x.values, x.values.stride(0), step.source_rows, out.values, step.count, width
             yield Launch(
                 rows.gather_rows, self._grid(step.count, width), *arguments, self._rows_per_program, _COLUMNS
             )
 
         self._add(True, plan)
 
-    def sample(self, head: ShardedLinear, x: Buffer, norm: Norm, gather: Collective | None) -> None:
+    def sample(
+        self, head: ShardedLinear, x: Buffer, norm: Norm, gather: Collective | None, logit_cap: float
+    ) -> None:
         """Sets `lm_heads`, which has an operation for each slice of the logits rows."""
         space, source = self._space, self._normed(x, norm, self._dtype, True)
         logits = space.allocate(min(SLICE_ROWS, space.max_rows), cdiv(head.outputs, 16) * 16)
@@ -242,6 +327,15 @@ class TritonGraphBuilder:
                 part = replace(step, count=count, row_adapters=step.row_adapters[first:])
                 yield from lm_head.plan(part) if lm_head else ()
                 yield from gather_logits.plan(count) if gather_logits else ()
+                if logit_cap and self.sampler:
+                    capped = logits, logits.stride(0), count, head.outputs, float(logit_cap)
+                    yield Launch(
+                        rows.soft_cap,
+                        self._grid(count, head.outputs),
+                        *capped,
+                        self._rows_per_program,
+                        _COLUMNS,
+                    )
 
             return Operation(plan, True)
 

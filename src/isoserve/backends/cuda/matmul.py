@@ -88,7 +88,9 @@ class Matmul:
     def _set_matrices(self, matrices: Sequence[Matrix]) -> None:
         self.matrix, self._records = matrices[0], None
         if len(matrices) > 1 or self.experts:
-            records = [[0 if x is None else x.data_ptr() for x in m.arrays] + [m.number] for m in matrices]
+            records = [
+                [0 if x is None else x.data_ptr() for x in (*m.arrays, m.bias)] + [m.number] for m in matrices
+            ]
             self._records = self.device.upload(np.array(records, np.int64))
 
     def with_matrices(self, matrices: Sequence[Matrix]) -> Self:
@@ -139,6 +141,7 @@ class Matmul:
                 *(self._partial_sums, out, out.stride(0), *self._columns(self.residual)[:2]),
                 *(rows, matrix.outputs, matrix.number, matrix.bias),
                 *(None if delta is None else row_adapters, *self._columns(delta)[:2]),
+                ACTIVATION=matrix.activation,
                 SPLITS=matrix.splits,
                 BLOCK_N=_ADD_SPLITS_OUTPUTS,
                 BLOCK_M=self.device.rows_per_program,
@@ -204,6 +207,7 @@ class Matmul:
             DTYPE=_TYPES[matrix.dtype],
             CODE=matrix.code,
             GATE=matrix.gate,
+            ACTIVATION=matrix.activation,
             FACTOR=factor,
             TOP=experts.top if experts else 1,
             ROWS_PER_INPUT=experts.rows_per_input if experts and factor != "b" else 1,

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 
 from isoserve.backends.base import Format
+from isoserve.backends.blocks import BLOCK_SIZES, block_row_bytes
 from isoserve.backends.cuda.device import DTYPES, Device, cdiv
 from isoserve.backends.cuda.quantize import INT4_ZERO, LAYOUTS, quantize
 from isoserve.backends.stored import NF4, Array, Dtype, MetaTensor, Quantized, Stored
@@ -52,6 +53,8 @@ class Matrix:
     order: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     gate: str = ""
+    # What a matrix without a gate applies to its outputs.
+    activation: str = "none"
     # The matrix's index in an adapter's records.
     number: int = 0
     # From the function `split_size`.
@@ -76,7 +79,7 @@ class Matrix:
     @property
     def kind(self) -> tuple[object, ...]:
         """Matrices of one kind run the same launch, on different addresses."""
-        optional = self.order is None, self.bias is None, self.split_size
+        optional = self.order is None, self.bias is None, self.split_size, self.activation
         return self.code, self.dtype, self.inputs, self.outputs, self.group_size, self.gate, *optional
 
 
@@ -96,7 +99,10 @@ def _allocate(
     if code == "plain":
         return Matrix(code, dtype, inputs, inputs, device.weight_zeros(rows, inputs, dtype=dtype))
     group_size = min(group_size or inputs, inputs)
-    codes = device.weight_zeros(rows, cdiv(inputs, 2 if code in ("int4", "table") else 1), dtype=torch.uint8)
+    row_bytes = cdiv(inputs, 2 if code in ("int4", "table") else 1)
+    codes = device.weight_zeros(
+        rows, block_row_bytes(code, inputs) if code in BLOCK_SIZES else row_bytes, dtype=torch.uint8
+    )
     matrix = Matrix(code, dtype, inputs, group_size, codes)
     matrix.scales = device.weight_zeros(rows, cdiv(inputs, group_size), dtype=torch.float32)
     if code == "int4":

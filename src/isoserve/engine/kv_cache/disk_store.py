@@ -10,6 +10,9 @@ format, an entry has these parts:
     the XXH3-128 of all the other parts           16 bytes
     the pages, as `Program.read_pages` gives them
 
+The snapshot of a recurrent state is an entry too. It follows the block that it ends with, and its token ids
+are all -1.
+
 An entry is renamed into place once it is whole, and is never changed. Its modification time says when it was
 last used. Within a prefix the later blocks count as older, so the size limit removes them first.
 """
@@ -56,6 +59,11 @@ class BlockId:
     @classmethod
     def after(cls, previous_key: bytes, token_ids: bytes, index: int) -> "BlockId":
         return cls(previous_key, token_ids, hashlib.sha256(previous_key + token_ids).digest(), index)
+
+    @property
+    def snapshot(self) -> "BlockId":
+        """The entry of the recurrent state after this block."""
+        return self.after(self.key, b"\xff" * len(self.token_ids), self.index)
 
     @property
     def header(self) -> bytes:

@@ -6,13 +6,13 @@ the rule that the cache manager and the start-up sizing both follow.
 
 import sys
 
-from isoserve.backends.cache_layout import CacheLayout, LayerSpec
+from isoserve.backends.cache_layout import CacheLayout, PagedSpec
 from isoserve.config import PAGE_SIZE, pages_for
 
 EVERY_BLOCK = sys.maxsize
 
 
-def num_lookback_blocks(spec: LayerSpec) -> int:
+def num_lookback_blocks(spec: PagedSpec) -> int:
     """Return how many full blocks a layer needs before the block that is being written.
 
     A sequence holds these blocks, and a prefix-cache hit must find them. It holds at least one, because that
@@ -21,7 +21,7 @@ def num_lookback_blocks(spec: LayerSpec) -> int:
     return max(1, pages_for(spec.window - 1)) if spec.window else EVERY_BLOCK
 
 
-def max_blocks_held(spec: LayerSpec, max_step_tokens: int) -> int:
+def max_blocks_held(spec: PagedSpec, max_step_tokens: int) -> int:
     """Return the most blocks that one sequence holds for a layer during a step, however long it is."""
     # The step may start at the last position of a block.
     return num_lookback_blocks(spec) + pages_for(PAGE_SIZE - 1 + max_step_tokens)

@@ -61,6 +61,17 @@ class PagePool:
         else:
             (self._evictable_early if evict_early else self._evictable)[block] = next(self._clock)
 
+    @property
+    def num_evictable_blocks(self) -> int:
+        return len(self._evictable) + len(self._evictable_early)
+
+    def evict(self, block: Block) -> None:
+        """Take a published block that no sequence holds out of the prefix cache."""
+        if self._evictable.pop(block, None) is None:
+            del self._evictable_early[block]
+        self._tree.remove(block)
+        self.empty_pages += block.pages
+
     def evict_all(self) -> None:
         while self._evictable or self._evictable_early:
             self._evict()
@@ -69,6 +80,4 @@ class PagePool:
         queue, early = self._evictable, self._evictable_early
         if early and (len(early) > len(queue) or next(iter(early.values())) < next(iter(queue.values()))):
             queue = early
-        block, _ = queue.popitem(last=False)
-        self._tree.remove(block)
-        self.empty_pages += block.pages
+        self.evict(next(iter(queue)))

@@ -33,7 +33,8 @@ class Node:
     """One prefix, a whole number of blocks long, with the cached blocks of its last 16 tokens."""
 
     key: Key
-    # By group. A group's block may be evicted while the others stay.
+    # By group. A group's block may be evicted while the others stay. With recurrent layers, the last
+    # entry is the snapshot of their state after this prefix, which few nodes have.
     blocks: list[Block | None]
     num_children: int = 0
     # The number of alternatives that a request asked for, and its encoded logprobs for these tokens.

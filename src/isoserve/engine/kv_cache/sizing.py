@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from isoserve.backends.cache_layout import CacheLayout
 from isoserve.config import PAGE_SIZE, Config, pages_for
 from isoserve.engine.kv_cache.layer_specs import max_pages_held
+from isoserve.engine.kv_cache.states import STATES_PER_SEQUENCE
 from isoserve.errors import SetupError
 
 _GIB = 2**30
@@ -15,6 +16,11 @@ _OVERHEAD_BYTES = 300 * 2**20
 _GPU_OVERHEAD_BYTES = _GIB
 # vLLM's default.
 _GPU_UTILIZATION = 0.92
+_DEFAULT_BYTES = 4 * _GIB
+# More states than this for each sequence would hold snapshots that are seldom used again.
+_MAX_STATES_PER_SEQUENCE = 8
+# A flag that counts blocks says nothing of states, which then get as much memory again, or this many.
+_MIN_STATES_BESIDE_BLOCKS = 8
 
 
 def show_bytes(count: int) -> str:
@@ -58,9 +64,11 @@ def size_cache(
     step_bytes: int,
     memory: int,
     gpu: bool = False,
-) -> tuple[int, int]:
-    """Return the cache's size in blocks, and the context length, which shrinks only for `--max-model-len -1`.
+    state_bytes: int = 0,
+) -> tuple[int, int, int]:
+    """Return the cache's number of blocks, the context length, and the cache's number of recurrent states.
 
+    The length shrinks only for `--max-model-len -1`. States take up to half of the cache's memory.
     A block here covers every layer. `request_blocks` gives the blocks that a request of some length needs on
     one rank, and all bytes are one rank's. Where ranks divide the cache, the size is that of them all.
     """
@@ -80,7 +88,8 @@ def size_cache(
             "use a smaller model, quantized weights or more machines."
         )
     left -= step_bytes
-    needed = request_blocks(length)
+    needed, states = request_blocks(length), 0
+    max_states = _MAX_STATES_PER_SEQUENCE * config.max_num_seqs
     if config.num_gpu_blocks_override is not None:
         flag, blocks = (
             "--num-gpu-blocks-override",
@@ -94,11 +103,18 @@ def size_cache(
     else:
         # Blocks that a window has passed still serve the prefix cache, so this limit counts them.
         limit = config.max_num_seqs * -(-pages_for(length) // num_shards)
-        default = min(max(4 * _GIB // block_bytes, 2 * needed), limit)
+        default = min(max(_DEFAULT_BYTES // block_bytes, 2 * needed), limit)
+        default += -(-min(max(_DEFAULT_BYTES, 16 * state_bytes), max_states * state_bytes) // block_bytes)
         flag, blocks = "--kv-cache-memory-bytes", min(default, left // 2 // block_bytes)
-    if blocks * block_bytes > left:
+    if state_bytes and config.num_gpu_blocks_override is not None:
+        states = min(max_states, max(_MIN_STATES_BESIDE_BLOCKS, blocks * block_bytes // state_bytes))
+    elif state_bytes:
+        spare = blocks // 2 if config.max_model_len == -1 else min(blocks // 2, blocks - needed)
+        states = min(max_states, max(STATES_PER_SEQUENCE, spare * block_bytes // state_bytes))
+        blocks = max(0, blocks + states * state_bytes // -block_bytes)
+    if (total := blocks * block_bytes + states * state_bytes) > left:
         raise SetupError(
-            f"The cache would take {show_bytes(blocks * block_bytes)}, but only {show_bytes(left)} of memory "
+            f"The cache would take {show_bytes(total)}, but only {show_bytes(left)} of memory "
             f"is left beside the weights; lower {flag}."
         )
     if config.max_model_len == -1 and blocks:
@@ -106,6 +122,7 @@ def size_cache(
     elif blocks < needed:
         raise SetupError(
             f"The cache holds {num_shards * blocks * PAGE_SIZE} tokens, and one request of {length} needs "
-            f"{show_bytes(needed * block_bytes)}; raise {flag} or lower --max-model-len."
+            f"{show_bytes(needed * block_bytes + min(states, STATES_PER_SEQUENCE) * state_bytes)}; "
+            f"raise {flag} or lower --max-model-len."
         )
-    return num_shards * blocks, length
+    return num_shards * blocks, length, states

@@ -10,12 +10,15 @@ from isoserve.weights.quantization.awq import Awq
 from isoserve.weights.quantization.base import Scheme
 from isoserve.weights.quantization.bitsandbytes import Bitsandbytes
 from isoserve.weights.quantization.compressed_tensors import CompressedTensors
-from isoserve.weights.quantization.fp8 import Fp8, ModelOpt
+from isoserve.weights.quantization.fp4 import Mxfp4
+from isoserve.weights.quantization.fp8 import Fp8
 from isoserve.weights.quantization.gptq import Gptq
+from isoserve.weights.quantization.modelopt import ModelOpt
 
 _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
     "fp8": Fp8.from_config,
     "modelopt": ModelOpt.from_config,
+    "mxfp4": Mxfp4.from_config,
     "compressed-tensors": CompressedTensors.from_config,
     "bitsandbytes": Bitsandbytes.from_config,
     "gptq": Gptq.from_config,

@@ -52,8 +52,11 @@ def checked_group_size(size: int) -> int | None:
 
 
 def module_aliases(module: str) -> tuple[str, ...]:
-    """Return a module's name and its names inside a multimodal model, which such a model's config lists."""
-    return module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
+    """Return a module's name and the others that a config may list: inside a multimodal model, and
+    Nemotron's.
+    """
+    others = (module.replace("model.", prefix, 1) for prefix in ("model.language_model.", "backbone."))
+    return module, f"language_model.{module}", *others
 
 
 @functools.cache
@@ -95,6 +98,7 @@ def skip_activations(tensors: Checkpoint, module: str) -> None:
     """Skip the activation scales, because no kernel rounds activations as the calibration did."""
     for suffix in (
         "input_scale",
+        "input_global_scale",
         "input_zero_point",
         "output_scale",
         "output_zero_point",

@@ -1,4 +1,4 @@
-"""Reads llm-compressor's FP8, W8A8 and W4A16, which may differ from module to module."""
+"""Reads llm-compressor's FP8, W8A8, W4A16, NVFP4 and MXFP4, which may differ from module to module."""
 
 from typing import Any
 
@@ -24,6 +24,7 @@ from isoserve.weights.quantization.common import (
     transposed,
     unsupported,
 )
+from isoserve.weights.quantization.fp4 import MXFP4, NVFP4, read_mxfp4, read_nvfp4
 from isoserve.weights.readers.safetensors import Checkpoint
 
 # For each type and width: the kind of code, and the strategies and formats that are supported.
@@ -31,6 +32,11 @@ _KINDS: dict[tuple[str, int], tuple[Code, tuple[str, ...], tuple[str, ...]]] = {
     ("float", 8): ("float8", ("tensor", "channel", "block"), ("float-quantized", "naive-quantized")),
     ("int", 8): ("int8", ("tensor", "channel"), ("int-quantized", "naive-quantized")),
     ("int", 4): ("int4", ("group", "channel"), ("pack-quantized",)),
+    ("float", 4): (
+        "NVFP4_PAIRS",
+        ("tensor_group", "group"),
+        ("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+    ),
 }
 
 
@@ -45,7 +51,8 @@ class _Weights(msgspec.Struct, frozen=True):
 
     @property
     def code(self) -> Code:
-        return _KINDS[self.type, self.num_bits][0]
+        code = _KINDS[self.type, self.num_bits][0]
+        return MXFP4.code if code == NVFP4.code and self.effective_strategy == "group" else code
 
     @property
     def effective_strategy(self) -> str:
@@ -67,13 +74,15 @@ class _Weights(msgspec.Struct, frozen=True):
     def check(self, format: str) -> None:
         what = f"compressed-tensors with {self.num_bits}-bit {self.type} weights"
         if (self.type, self.num_bits) not in _KINDS:
-            raise unsupported(what, "FP8, W8A8 or W4A16")
+            raise unsupported(what, "FP8, W8A8, W4A16, NVFP4 or MXFP4")
         code, strategies, formats = _KINDS[self.type, self.num_bits]
         # Where groups differ and don't name their formats, the tensors' types and names decide.
         if format not in (*formats, "mixed-precision"):
             raise unsupported(f"{what} in format {format!r}", formats[0])
         if self.effective_strategy not in strategies:
             raise unsupported(f"{what} and strategy {self.effective_strategy!r}", " or ".join(strategies))
+        if code == NVFP4.code and self.group_size != (size := 32 if self.code == MXFP4.code else 16):
+            raise unsupported(f"{what} and a group_size of {self.group_size}", f"groups of {size}")
         if not self.symmetric and code != "int4":
             raise unsupported(f"{what} and zero points", "symmetric weights")
         if self.actorder not in (None, False, "weight", "static"):
@@ -137,7 +146,7 @@ class CompressedTensors(QuantizationConfig, frozen=True):
         weights = self._weights(module)
         if weights is None or any(_matches(module, target) for target in self.ignore):
             return None
-        return Layout(weights.code, weights.inputs_per_scale)
+        return Layout(weights.code, None if weights.code == MXFP4.code else weights.inputs_per_scale)
 
     def read(self, tensors: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized | None:
         skip_activations(tensors, module)
@@ -154,6 +163,12 @@ class CompressedTensors(QuantizationConfig, frozen=True):
             shape = tensors.entry(zero_point).shape
             if tensors.raw(zero_point, ("I8", "F8_E4M3", "BF16", "F16", "F32"), *shape).any():
                 raise damaged(tensors, zero_point, "isn't zero, though the config says symmetric")
+        if weights.code == MXFP4.code:
+            return read_mxfp4(tensors, f"{name}_packed", scale, outputs, inputs)
+        if weights.code == NVFP4.code:
+            return read_nvfp4(
+                tensors, f"{name}_packed", scale, f"{name}_global_scale", outputs, inputs, divides=True
+            )
         rows, group_size = weights.outputs_per_scale(outputs), min(weights.inputs_per_scale or inputs, inputs)
         if weights.code == "float8":
             return read_float8(tensors, module, "weight_scale", outputs, inputs, (rows, group_size))

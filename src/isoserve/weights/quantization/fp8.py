@@ -1,4 +1,4 @@
-"""Reads FP8 with a scale for each tensor, output or block, as AutoFP8, DeepSeek and ModelOpt write it."""
+"""Reads FP8 with a scale for each tensor, output or block, as AutoFP8 and DeepSeek write it."""
 
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from isoserve.weights.quantization.common import (
 from isoserve.weights.readers.safetensors import Checkpoint
 
 
-def _read(
+def read_fp8(
     tensors: Checkpoint, module: str, outputs: int, inputs: int, block: tuple[int, int] | None
 ) -> Quantized | None:
     # A weight is multiplied by either kind of scale, despite the name `weight_scale_inv`.
@@ -47,7 +47,7 @@ class Fp8(QuantizationConfig, frozen=True):
     @staticmethod
     def from_config(settings: dict[str, Any]) -> "Fp8":
         scheme = Fp8.from_fields(settings)
-        if scheme.fmt not in ("e4m3", "e4m3fn"):
+        if scheme.fmt not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
             raise unsupported(f"FP8 with fmt {scheme.fmt!r}", "e4m3")
         if scheme.expert_dtype != "fp8":
             raise unsupported(f"FP8 with expert_dtype {scheme.expert_dtype!r}", "FP8 experts")
@@ -59,29 +59,4 @@ class Fp8(QuantizationConfig, frozen=True):
         return Layout("float8", self.weight_block_size[1] if self.weight_block_size else None)
 
     def read(self, tensors: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized | None:
-        return _read(tensors, module, outputs, inputs, self.weight_block_size)
-
-
-class ModelOpt(QuantizationConfig, frozen=True):
-    """The `Scheme` of FP8 checkpoints from NVIDIA's Model Optimizer."""
-
-    names = ("modelopt", "fp8")
-
-    quant_algo: str | None = None
-    # The unquantized modules are `exclude_modules` in hf_quant_config.json, and `ignore` in config.json.
-    exclude_modules: tuple[str, ...] = ("lm_head",)
-    ignore: tuple[str, ...] = ()
-
-    @staticmethod
-    def from_config(settings: dict[str, Any]) -> "ModelOpt":
-        inner = settings.get("quantization")
-        scheme = ModelOpt.from_fields(inner if isinstance(inner, dict) else settings)
-        if scheme.quant_algo != "FP8":
-            raise unsupported(f"ModelOpt's quant_algo {scheme.quant_algo!r}", "its FP8")
-        return scheme
-
-    def layout(self, module: str) -> Layout | None:
-        return None if listed(module, self.exclude_modules + self.ignore) else Layout("float8", None)
-
-    def read(self, tensors: Checkpoint, module: str, outputs: int, inputs: int) -> Quantized | None:
-        return _read(tensors, module, outputs, inputs, None)
+        return read_fp8(tensors, module, outputs, inputs, self.weight_block_size)

@@ -6,9 +6,9 @@ only a `Reader` and a place in `choose_reader`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,13 +50,23 @@ class Tensors(ABC):
         """
         return self.read(f"{module}.weight", experts, inputs)
 
-    @abstractmethod
-    def read_vectors(self, sizes: Mapping[str, int]) -> NDArray[np.float32]:
-        """Return the named vectors, concatenated in order."""
+    def read_embedding(self, module: str, vocabulary: int, width: int) -> Stored | MetaTensor:
+        return self.read(f"{module}.weight", vocabulary, width)
 
-    def read_scalar(self, name: str) -> float | None:
-        """Return an optional tensor that holds one number, or None if it isn't stored."""
-        return None
+    def read_vector(self, name: str, size: int) -> NDArray[np.float32]:
+        return cast(Array, self.read(name, size)).float32()
+
+    def read_optional(self, name: str) -> list[float]:
+        """Return the numbers of a small tensor of any shape, or none if it isn't stored."""
+        return []
+
+    def unstack(self, name: str, module: str, count: int) -> bool:
+        """Return whether one tensor, `name`, holds a matrix for each of `count` experts.
+
+        If so, each expert's part can then be read as the module `module.format(expert)`. The tensors that go
+        with it, such as `{name}_bias`, are cut likewise.
+        """
+        return False
 
     def __contains__(self, name: str) -> bool:
         """Return whether a file holds this tensor. The loader asks only about optional tensors."""

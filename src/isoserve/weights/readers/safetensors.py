@@ -4,9 +4,9 @@ import glob
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -34,10 +34,18 @@ _NUMPY_TYPES = {
     "F16": "f2",
     "F32": "f4",
     "F8_E4M3": "u1",
+    "F8_E8M0": "u1",
     "U8": "u1",
     "I8": "i1",
     "I32": "i4",
     "I64": "i8",
+}
+# What may follow the name of a tensor that stacks all the experts, and what a single module calls that.
+_STACKED_SUFFIXES = {
+    "": "weight",
+    **{f"_{own}": own for own in ("bias", "blocks", "scales")},
+    **{f"_{own}": f"weight_{own}" for own in ("scale", "scale_inv")},
+    **{f".{own}": own for own in ("weight", "weight_scale", "weight_scale_inv")},
 }
 # The safetensors library has the same limit.
 _MAX_HEADER_BYTES = 100_000_000
@@ -175,14 +183,31 @@ class Checkpoint(Tensors):
     def read_router(self, module: str, experts: int, inputs: int, scheme: "Scheme | None") -> Stored:
         return self.read_matrix(module, experts, inputs, scheme)
 
-    def read_vectors(self, sizes: Mapping[str, int]) -> NDArray[np.float32]:
-        return np.concatenate([self.read(name, size).float32() for name, size in sizes.items()])
-
-    def read_scalar(self, name: str) -> float | None:
+    def read_optional(self, name: str) -> list[float]:
         if name not in self.entries:
-            return None
-        shape = (1,) if self.entries[name].shape else ()
-        return float(self.read(name, *shape).float32().item())
+            return []
+        values: list[float] = self.read(name, *self.entries[name].shape).float32().ravel().tolist()
+        return values
+
+    def unstack(self, name: str, module: str, count: int) -> bool:
+        found = {
+            own: name + suffix for suffix, own in _STACKED_SUFFIXES.items() if name + suffix in self.entries
+        }
+        for own, stacked in found.items():
+            entry = self.entries.pop(stacked)
+            self._unread.remove(stacked)
+            if entry.shape[:1] != (count,) or entry.size % count:
+                raise SetupError(
+                    f"{entry.name!r} has shape {list(entry.shape)} for {count} experts; {_CHECK}"
+                )
+            size = entry.size // count
+            for expert in range(count):
+                part = f"{module.format(expert)}.{own}"
+                self.entries[part] = replace(
+                    entry, shape=entry.shape[1:], offset=entry.offset + expert * size, size=size
+                )
+                self._unread.add(part)
+        return bool(found)
 
     def raw(self, name: str, dtypes: str | tuple[str, ...], *shape: int) -> NDArray[Any]:
         """Return a tensor in one of these safetensors types. It is unmapped when the array is freed."""

@@ -3,12 +3,12 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from isoserve.backends.blocks import BLOCK_SIZES, block_row_bytes
 from isoserve.backends.stored import NF4, Array, Code, MetaTensor, Quantized, Stored
 from isoserve.weights.quantization.base import Scheme
 from isoserve.weights.readers.base import Tensors
@@ -48,10 +48,14 @@ class RandomTensors(_FromConfig):
             return Array("float32", np.ones(shape, np.float32))
         return Array("bfloat16", self._bits(name, *shape))
 
-    def read_vectors(self, sizes: Mapping[str, int]) -> NDArray[np.float32]:
-        return np.concatenate([self.read(name, size).float32() for name, size in sizes.items()])
-
     def _quantized(self, name: str, outputs: int, inputs: int, code: Code, group_size: int) -> Quantized:
+        if code in BLOCK_SIZES:
+            codes = self._bits(name, outputs, block_row_bytes(code, inputs)).astype(np.uint8)
+            # Only the two FP4 formats are declared in configs. These bytes give each block a small scale.
+            blocks = codes.reshape(-1, BLOCK_SIZES[code].bytes)
+            blocks[:, :-16] = 120 if code == "MXFP4_PAIRS" else 4
+            scales = np.ones((outputs, 1), np.float32)
+            return Quantized(code=code, codes=codes, inputs=inputs, group_size=inputs, scales=scales)
         nibbles = code in ("int4", "table")
         codes = self._bits(name, outputs, -(-inputs // 2) if nibbles else inputs).astype(np.uint8)
         scale = {"float8": 2**-12, "int8": 2**-12, "int4": 2**-8, "table": 2**-5}[code]
@@ -81,9 +85,9 @@ class MetaTensors(_FromConfig):
         self.parameters += math.prod(shape)
         return MetaTensor(shape)
 
-    def read_vectors(self, sizes: Mapping[str, int]) -> NDArray[np.float32]:
-        self.parameters += sum(sizes.values())
-        return np.broadcast_to(np.float32(0), sum(sizes.values()))
+    def read_vector(self, name: str, size: int) -> NDArray[np.float32]:
+        self.parameters += size
+        return np.broadcast_to(np.float32(0), size)
 
     def _quantized(self, name: str, outputs: int, inputs: int, code: Code, group_size: int) -> MetaTensor:
         self.parameters += outputs * inputs

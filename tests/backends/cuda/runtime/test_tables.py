@@ -97,7 +97,7 @@ def test_page_tables_hold_just_the_pages_that_each_layer_sees(batch):
     rng = random.Random(0)
     for _ in range(20):
         given = random_spans(rng)
-        words, size = Spans(batch, given).page_tables(LAYOUT.groups), 0
+        words, size = Spans(batch, given).page_tables(LAYOUT), 0
         for index, (slot, start, count, _) in enumerate(given):
             for table, window in enumerate((WINDOW, WINDOW, LENGTH)):
                 pages = np.unique(np.arange(max(0, start + 1 - window), start + count) // PAGE_SIZE)

@@ -26,20 +26,27 @@ TILE = tl.constexpr(6)
 
 
 @triton.jit
-def _load_with_rope(
-    source, live, cos_sin, norm, epsilon, half, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
+def rope_sources(half, rotated, HALF: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """Return where the two halves of a head come from. Each starts with its side of the `rotated` pairs."""
+    columns = tl.arange(0, HALF)[None, :]
+    first, second = (2 * columns, 2 * columns + 1) if INTERLEAVED else (columns, columns + rotated)
+    turns = columns < rotated
+    return tl.where(turns, first, columns + rotated), tl.where(turns, second, columns + half)
+
+
+@triton.jit
+def load_with_rope(
+    source, live, cos_sin, norm, epsilon, half, rotated, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
 ):
     columns = tl.arange(0, HALF)[None, :]
-    mask = live & (columns < half)
-    if INTERLEAVED:
-        a, b = tl.load(source + 2 * columns, mask, 0.0), tl.load(source + 2 * columns + 1, mask, 0.0)
-    else:
-        a, b = tl.load(source + columns, mask, 0.0), tl.load(source + half + columns, mask, 0.0)
+    mask, turns = live & (columns < half), live & (columns < rotated)
+    first, second = rope_sources(half, rotated, HALF, INTERLEAVED)
+    a, b = tl.load(source + first, mask, 0.0), tl.load(source + second, mask, 0.0)
     if norm is not None:
         inverse = inverse_rms(a * a + b * b, 2 * half, epsilon)[:, None]
-        a = a * inverse * tl.load(norm + columns, columns < half, 0.0)
-        b = b * inverse * tl.load(norm + half + columns, columns < half, 0.0)
-    cos, sin = tl.load(cos_sin + columns, mask, 0.0), tl.load(cos_sin + half + columns, mask, 0.0)
+        a = a * inverse * tl.load(norm + first, columns < half, 0.0)
+        b = b * inverse * tl.load(norm + second, columns < half, 0.0)
+    cos, sin = tl.load(cos_sin + columns, turns, 1.0), tl.load(cos_sin + rotated + columns, turns, 0.0)
     return a * cos - b * sin, b * cos + a * sin
 
 
@@ -63,10 +70,11 @@ def _decode(stored, DTYPE: tl.constexpr):
 def prepare(
     queries, keys, values, absorbed, cos_sin, query_norm, key_norm,
     positions, page_table_offsets, page_tables, table_index, prepared, cache,
-    rows, query_blocks, heads, kv_heads, query_stride, query_size, key_stride, absorbed_stride,
+    rows, query_blocks, heads, kv_heads, query_stride, query_size, key_stride, value_stride,
+    absorbed_stride, page_stride,
     query_epsilon, key_epsilon, key_scale, value_scale, part,
     PARTS: tl.constexpr, SIZE: tl.constexpr, LATENT: tl.constexpr, INTERLEAVED: tl.constexpr,
-    PAIRS: tl.constexpr, HALF: tl.constexpr, VALUE: tl.constexpr,
+    ROTATED: tl.constexpr, PAIRS: tl.constexpr, HALF: tl.constexpr, VALUE: tl.constexpr,
 ):  # fmt: skip
     """The first programs write queries into `prepared`, and the rest write keys and values into the cache."""
     half: tl.constexpr = (SIZE - LATENT) // 2
@@ -76,15 +84,23 @@ def prepare(
         row, head = pairs // heads, pairs % heads
         live, query = row < rows, prepared + pairs * SIZE
         source = queries + row * query_stride + (head + 1) * query_size - 2 * half
-        a, b = _load_with_rope(
-            source, live, cos_sin + row * 2 * half, query_norm, query_epsilon, half, HALF, INTERLEAVED
+        a, b = load_with_rope(
+            source,
+            live,
+            cos_sin + row * 2 * ROTATED,
+            query_norm,
+            query_epsilon,
+            half,
+            ROTATED,
+            HALF,
+            INTERLEAVED,
         )
         tl.store(query + LATENT + columns, a.to(prepared.dtype.element_ty), live & (columns < half))
         tl.store(query + LATENT + half + columns, b.to(prepared.dtype.element_ty), live & (columns < half))
         if LATENT:
             plain = tl.load(absorbed + row * absorbed_stride + head * LATENT + wide, live & (wide < LATENT))
             tl.store(query + wide, plain.to(tl.float32).to(prepared.dtype.element_ty), live & (wide < LATENT))
-    else:
+    elif keys is not None:
         pairs -= query_blocks * PAIRS
         row, head = pairs // kv_heads, pairs % kv_heads
         position = tl.load(positions + row, row < rows, 0)
@@ -93,18 +109,24 @@ def prepare(
         live = (directory >= 0) & (position // PAGE % PARTS == part)
         table = tl.load(page_tables + directory + table_index, live, 0)
         page = tl.load(page_tables + table + position // PAGE, live, 0).to(tl.int64) // PARTS
-        entry = cache + ((page * kv_heads + head) * PAGE + position % PAGE) * (SIZE if LATENT else 2 * SIZE)
-        key, rope, mask = row * key_stride + head * SIZE, cos_sin + row * 2 * half, live & (wide < value_size)
+        entry = cache + page * page_stride + (head * PAGE + position % PAGE) * (SIZE if LATENT else 2 * SIZE)
+        key, rope, mask = (
+            row * key_stride + head * SIZE,
+            cos_sin + row * 2 * ROTATED,
+            live & (wide < value_size),
+        )
         if LATENT:
             value = tl.load(keys + key + wide, mask, 0.0)
             value = value * inverse_rms(value * value, LATENT, key_epsilon)[:, None]
             value *= tl.load(key_norm + wide, wide < LATENT, 0.0)
-            a, b = _load_with_rope(
-                keys + key + LATENT, live, rope, None, key_epsilon, half, HALF, INTERLEAVED
+            a, b = load_with_rope(
+                keys + key + LATENT, live, rope, None, key_epsilon, half, ROTATED, HALF, INTERLEAVED
             )
         else:
-            value = tl.load(values + key + wide, mask, 0.0)
-            a, b = _load_with_rope(keys + key, live, rope, key_norm, key_epsilon, half, HALF, INTERLEAVED)
+            value = tl.load(values + row * value_stride + head * SIZE + wide, mask, 0.0)
+            a, b = load_with_rope(
+                keys + key, live, rope, key_norm, key_epsilon, half, ROTATED, HALF, INTERLEAVED
+            )
         # Earlier rows of a tile multiply this value by zero, so it must be finite. If it isn't, the key
         # carries the NaN, to just the rows that see it.
         is_finite = finite(value)
@@ -131,7 +153,10 @@ def _merge(top, weight, sums, other_top, other_weight, other_sums):
 
 
 @triton.jit
-def _normalize(weight, sums, scale, out):
+def _normalize(top, weight, sums, scale, sinks, head, live, out):
+    """A head's sink joins the sum of the weights, as the score of a position whose value is zero."""
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + head, live, 0.0) * 1.4426950408889634 - top)
     return (sums * (scale / weight)[:, None]).to(out.dtype.element_ty)
 
 
@@ -176,7 +201,8 @@ def _segment_of(position, SEGMENT: tl.constexpr):
 @triton.jit
 def _online_softmax(
     query, rope_query, positions, lowest, highest, window, stripe, segment, table, cache, page_stride, scale,
-    PARTS: tl.constexpr, SIZE: tl.constexpr, LATENT: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
+    masks, PARTS: tl.constexpr, SIZE: tl.constexpr, LATENT: tl.constexpr, KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
 ):  # fmt: skip
     """Return the partial result of one stripe of one segment.
 
@@ -207,6 +233,9 @@ def _online_softmax(
             values = _decode(tl.load(entries + SIZE + wide, mask, 0.0), query.dtype)
         behind = positions[:, None] - seen[None, :]
         scores = tl.where(behind.to(tl.uint32) < window.to(tl.uint32), scores * scale, float("-inf"))
+        if masks is not None:
+            words = tl.load(masks[:, None] + seen[None, :] // 32, (behind >= 0) & held[None, :], 0)
+            scores = tl.where(((words >> (seen[None, :] % 32)) & 1) != 0, scores, float("-inf"))
         both = tl.maximum(top, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - _safe_max(both)[:, None]), tl.exp2(top - _safe_max(both))
         top, weight = both, weight * rescale + tl.sum(weights, 1)
@@ -215,31 +244,41 @@ def _online_softmax(
 
 
 @triton.jit
-def _tile_pairs(tile, GROUP: tl.constexpr, PAIRS: tl.constexpr):
-    """Return for each pair of the tile whether it exists, its row within the tile, and its head."""
+def _tile_pairs(tile, GROUP: tl.constexpr, TILE_GROUP: tl.constexpr, PAIRS: tl.constexpr):
+    """Return for each pair of the tile whether it exists, its row within the tile, and its head.
+
+    All layers share the tiles, which have `TILE_GROUP` pairs for a row. A layer may have fewer heads than
+    that.
+    """
     pairs = tl.load(tile + 3) + tl.arange(0, PAIRS)
-    return pairs <= tl.load(tile + 4), pairs // GROUP, tl.program_id(1) * GROUP + pairs % GROUP
+    live = (pairs <= tl.load(tile + 4)) & (pairs % TILE_GROUP < GROUP)
+    return live, pairs // TILE_GROUP, tl.program_id(1) * GROUP + pairs % TILE_GROUP
 
 
 @triton.jit
-def _result_addresses(tile, array, row_stride, head_stride, GROUP: tl.constexpr, PAIRS: tl.constexpr):
+def _result_addresses(
+    tile, array, row_stride, head_stride, GROUP: tl.constexpr, TILE_GROUP: tl.constexpr, PAIRS: tl.constexpr
+):
     """Return where each pair's result goes in an array, and whether the pair exists.
 
     It reads the tile again at each call. Addresses that were kept across the loop over keys would spill.
     """
-    live, row, head = _tile_pairs(tile, GROUP, PAIRS)
+    live, row, head = _tile_pairs(tile, GROUP, TILE_GROUP, PAIRS)
     return array + (tl.load(tile + 1) + row).to(tl.int64) * row_stride + head * head_stride, live
 
 
-@triton.jit(do_not_specialize=["window", "table_index", "part"])
+@triton.jit(do_not_specialize=["window", "table_index", "selected", "part"])
 def attend(
     queries, cache, tiles, page_tables, out, out_stride, pieces, pieces_stride, segment_pieces,
-    window, scale, value_scale, table_index, part,
+    window, scale, value_scale, table_index, sinks, masks, mask_stride, selected, part,
+    PAGE_STRIDE: tl.constexpr, TILE_GROUP: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr,
     LATENT: tl.constexpr, PIECE: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
     VALUE: tl.constexpr, ROPE: tl.constexpr,
 ):  # fmt: skip
     """Attend for a tile of rows, each with the `GROUP` heads that share a key. `scale` includes log2(e).
+
+    `selected` is 1 if the queries are only the logits rows', and otherwise 0.
 
     There are three ways to divide the work, and all give the same bits:
     - With `out`, the program is fused: it takes every stripe and writes the result.
@@ -250,21 +289,27 @@ def attend(
     own_stripes: tl.constexpr = STRIPES // PARTS
     tile, kv_head = tiles + tl.program_id(0) * TILE, tl.program_id(1)
     position, first, last = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
-    lowest, highest = tl.maximum(position + first // GROUP - window + 1, 0), position + last // GROUP
+    lowest, highest = (
+        tl.maximum(position + first // TILE_GROUP - window + 1, 0),
+        position + last // TILE_GROUP,
+    )
     first_segment = _segment_of(lowest, SEGMENT)
     segments = _segment_of(highest, SEGMENT) - first_segment + 1
     worker, own_stripe = tl.program_id(2) // own_stripes, tl.program_id(2) % own_stripes
     if (last < first) | (worker >= segments):
         return
-    live, row, head = _tile_pairs(tile, GROUP, PAIRS)
-    source = (queries + ((tl.load(tile) + row).to(tl.int64) * KV_HEADS * GROUP + head) * SIZE)[:, None]
+    live, row, head = _tile_pairs(tile, GROUP, TILE_GROUP, PAIRS)
+    source = (queries + ((tl.load(tile + selected) + row).to(tl.int64) * KV_HEADS * GROUP + head) * SIZE)[
+        :, None
+    ]
+    if masks is not None:
+        masks += (tl.load(tile) + tl.minimum(row, last // TILE_GROUP)).to(tl.int64) * mask_stride
     wide, narrow = tl.arange(0, VALUE)[None, :], tl.arange(0, ROPE)[None, :]
     query = tl.load(source + wide, live[:, None] & (wide < value_size), 0.0)
     rope_query = query
     if LATENT:
         rope_query = tl.load(source + LATENT + narrow, live[:, None] & (narrow < SIZE - LATENT), 0.0)
     head_stride: tl.constexpr = PAGE * (SIZE if LATENT else 2 * SIZE)
-    page_stride: tl.constexpr = KV_HEADS * head_stride
     table = page_tables + tl.load(page_tables + tl.load(tile + 5) + table_index)
     own = cache + kv_head * head_stride
     pieces += own_stripe * PIECE
@@ -275,30 +320,35 @@ def attend(
             stripe, index = turn // segments, turn % segments
             its_top, its_weight, its_sums = _online_softmax(
                 query, rope_query, position + row, lowest, highest, window, stripe, first_segment + index,
-                table, own, page_stride, scale, PARTS, SIZE, LATENT, KEYS, SEGMENT,
+                table, own, PAGE_STRIDE, scale, masks, PARTS, SIZE, LATENT, KEYS, SEGMENT,
             )  # fmt: skip
             top, weight, sums = _merge(top, weight, sums, its_top, its_weight, its_sums)
             # With one segment, the registers gather the stripes. With more, they gather one stripe's
             # segments, and the earlier stripes wait in a piece.
             if (segments > 1) & (index == segments - 1):
-                piece, exists = _result_addresses(tile, pieces, pieces_stride, head_pieces, GROUP, PAIRS)
+                piece, exists = _result_addresses(
+                    tile, pieces, pieces_stride, head_pieces, GROUP, TILE_GROUP, PAIRS
+                )
                 top, weight, sums = _merge_after(
                     piece, exists & (stripe > 0), top, weight, sums, value_size, PIECE
                 )
                 if stripe < STRIPES - 1:
                     _store_piece(piece, exists, top, weight, sums, value_size, PIECE)
                     top, weight, sums = _empty(PAIRS, VALUE)
-        target, live = _result_addresses(tile, out, out_stride, value_size, GROUP, PAIRS)
-        result = _normalize(weight, sums, value_scale, out)
+        target, live = _result_addresses(tile, out, out_stride, value_size, GROUP, TILE_GROUP, PAIRS)
+        result = _normalize(top, weight, sums, value_scale, sinks, head, live, out)
         tl.store(target[:, None] + wide, result, live[:, None] & (wide < value_size))
     else:
         # Whatever the compiler hoisted out of this loop would take registers from the loop over keys.
         for index in tl.range(worker, segments, tl.num_programs(2) // own_stripes, disable_licm=True):
             top, weight, sums = _online_softmax(
                 query, rope_query, position + row, lowest, highest, window, own_stripe * PARTS + part,
-                first_segment + index, table, own, page_stride, scale, PARTS, SIZE, LATENT, KEYS, SEGMENT,
+                first_segment + index, table, own, PAGE_STRIDE, scale, masks, PARTS, SIZE, LATENT, KEYS,
+                SEGMENT,
             )  # fmt: skip
-            piece, exists = _result_addresses(tile, pieces, pieces_stride, head_pieces, GROUP, PAIRS)
+            piece, exists = _result_addresses(
+                tile, pieces, pieces_stride, head_pieces, GROUP, TILE_GROUP, PAIRS
+            )
             if index == 0:
                 # The first segment goes straight to the stripe's piece, so a short context needs no merge.
                 _store_piece(piece, exists, top, weight, sums, value_size, PIECE)
@@ -310,7 +360,8 @@ def attend(
             else:
                 piece, exists = _result_addresses(
                     tile, segment_pieces + (own_stripe * MAX_SEGMENTS + index) * PIECE,
-                    KV_HEADS * GROUP * head_pieces * MAX_SEGMENTS, head_pieces * MAX_SEGMENTS, GROUP, PAIRS,
+                    KV_HEADS * GROUP * head_pieces * MAX_SEGMENTS, head_pieces * MAX_SEGMENTS, GROUP,
+                    TILE_GROUP, PAIRS,
                 )  # fmt: skip
                 _store_piece(piece, exists, top, weight, sums, value_size, PIECE)
 
@@ -339,7 +390,7 @@ def merge_segments(
 
 @triton.jit(do_not_specialize=["rows"])
 def merge_stripes(
-    pieces, segment_pieces, is_split, out, out_stride, rows, heads, value_scale,
+    pieces, segment_pieces, is_split, out, out_stride, rows, heads, value_scale, sinks,
     PARTS: tl.constexpr, SIZE: tl.constexpr, PIECE: tl.constexpr, PAIRS: tl.constexpr, VALUE: tl.constexpr,
 ):  # fmt: skip
     """Give the results of the rows that `is_split` marks. A row's pieces are `[rank, head, stripe]`.
@@ -361,4 +412,8 @@ def merge_stripes(
         its_top, its_weight, its_sums = _load_piece(pieces + index * PIECE, live, SIZE, PIECE, VALUE)
         top, weight, sums = _merge(top, weight, sums, its_top, its_weight, its_sums)
     target = (out + row * out_stride + head * SIZE)[:, None] + wide
-    tl.store(target, _normalize(weight, sums, value_scale, out), live[:, None] & (wide < SIZE))
+    tl.store(
+        target,
+        _normalize(top, weight, sums, value_scale, sinks, head, live, out),
+        live[:, None] & (wide < SIZE),
+    )

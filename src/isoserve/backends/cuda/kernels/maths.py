@@ -19,6 +19,37 @@ def inverse_rms(squares, width, epsilon):
 
 
 @triton.jit
+def activate(x, NAME: tl.constexpr):
+    """Apply an `Activation`. Every comparison lets a NaN through, so that it reaches the logits."""
+    if NAME == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif NAME == "sigmoid":
+        x = 1.0 / (1.0 + tl.exp(-x))
+    elif NAME == "tanh":
+        e = tl.exp(-2.0 * tl.abs(x))
+        x = tl.where(x < 0, e - 1.0, 1.0 - e) / (1.0 + e)
+    elif NAME == "gelu_erf":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif NAME == "gelu":
+        # GELU's tanh form is a sigmoid too.
+        x = x / (1.0 + tl.exp(-(1.5957691216057308 * (x + 0.044715 * x * x * x))))
+    elif NAME == "silu":
+        x = x / (1.0 + tl.exp(-x))
+    elif NAME != "none":
+        if NAME == "clamped_silu":
+            x = tl.where(x > 7.0, 7.0, x)
+        x = x / (1.0 + tl.exp(-1.702 * x))
+    return x
+
+
+@triton.jit
+def apply_gate(gate, x, NAME: tl.constexpr):
+    if NAME == "clamped_silu":
+        x = tl.where(x > 7.0, 7.0, tl.where(x < -7.0, -7.0, x)) + 1.0
+    return activate(gate, NAME) * x
+
+
+@triton.jit
 def finite(x):
     return tl.abs(x) < float("inf")
 

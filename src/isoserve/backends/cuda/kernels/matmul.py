@@ -11,10 +11,11 @@ splits are added in rising order. One program can do all of that, or each split 
 import triton
 import triton.language as tl
 
-from isoserve.backends.cuda.kernels.maths import block, from_float8
+from isoserve.backends.cuda.kernels.blocks import decode_blocks
+from isoserve.backends.cuda.kernels.maths import activate, apply_gate, block, from_float8
 
-# Each matrix of a group has a record: the addresses of its five arrays, then its number.
-RECORD = tl.constexpr(6)
+# Each matrix of a group has a record: the addresses of its five arrays and its bias, then its number.
+RECORD = tl.constexpr(7)
 # An adapter has a record for each matrix number: the addresses of A and B, then their rank, or 0.
 FACTORS = tl.constexpr(3)
 # This many tiles of rows run together, and share the weights through the L2 cache.
@@ -61,6 +62,10 @@ def _load_weights(
     offsets = outputs * stride
     if CODE == "plain":
         weights = _load_columns(codes, offsets, start, inputs, BLOCK_K, EVEN_K)
+    elif CODE != "float8" and CODE != "int8" and CODE != "int4" and CODE != "table":
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        weights = decode_blocks(codes + offsets[:, None], tl.minimum(columns, inputs - 1), CODE)
+        weights = tl.where(columns < inputs, weights * tl.load(scales + outputs)[:, None], 0.0)
     else:
         if CODE == "float8":
             levels = from_float8(_load_columns(codes, offsets, start, inputs, BLOCK_K, EVEN_K))
@@ -123,9 +128,12 @@ def _add_bias_and_delta(sums, outputs, inside, bias, deltas, adapted):
 @triton.jit
 def _epilogue(
     sums, ups, own, outputs, targets, live, out, out_stride, residual, residual_stride, bias,
-    row_adapters, number, delta, delta_stride, GATE: tl.constexpr, TOP: tl.constexpr,
+    row_adapters, number, delta, delta_stride, GATE: tl.constexpr, ACTIVATION: tl.constexpr,
+    TOP: tl.constexpr,
 ):  # fmt: skip
-    """Add the bias and the adapter's delta, apply the gate, add the residual, and store the result."""
+    """Add the bias and the adapter's delta, apply the gate or the activation, add the residual, and store the
+    result.
+    """
     inside, adapted = own < outputs, live
     if delta is not None:
         adapter = tl.load(row_adapters + targets // TOP, live, 0)
@@ -133,10 +141,9 @@ def _epilogue(
         delta += targets * delta_stride
     sums = _add_bias_and_delta(sums, own, inside, bias, delta, adapted)
     if GATE != "":
-        # GELU's tanh form is a sigmoid too.
-        inner = sums if GATE == "silu" else 1.5957691216057308 * (sums + 0.044715 * sums * sums * sums)
         ups = _add_bias_and_delta(ups, own + outputs, inside, bias, delta, adapted)
-        sums = sums / (1.0 + tl.exp(-inner)) * ups
+        sums = apply_gate(sums, ups, GATE)
+    sums = activate(sums, ACTIVATION)
     stored = inside[:, None] & live[None, :]
     if residual is not None:
         sums += tl.load(residual + targets[None, :] * residual_stride + own[:, None], stored, 0.0)
@@ -155,7 +162,8 @@ def matmul(
     rows, outputs, inputs, codes, scales, zeros, table, order, number, bias, stride, group_size,
     records, members, counts, experts, capacity,
     row_adapters, adapters, delta, delta_stride, delta_head_stride, partial_sums,
-    DTYPE: tl.constexpr, CODE: tl.constexpr, GATE: tl.constexpr, FACTOR: tl.constexpr,
+    DTYPE: tl.constexpr, CODE: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr,
+    FACTOR: tl.constexpr,
     TOP: tl.constexpr, ROWS_PER_INPUT: tl.constexpr, EXPERTS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     PER_SCALE: tl.constexpr, EVEN_K: tl.constexpr, SPLIT_SIZE: tl.constexpr, WAIT_FOR_DOT: tl.constexpr,
@@ -179,7 +187,7 @@ def matmul(
         live = targets < rows
     if records is not None:
         record = records + member * RECORD
-        number = tl.load(record + 5)
+        number = tl.load(record + 6)
         if FACTOR == "":
             codes = _load_pointer(record, codes)
             if scales is not None:
@@ -190,6 +198,8 @@ def matmul(
                 table = _load_pointer(record + 3, table)
             if order is not None:
                 order = _load_pointer(record + 4, order)
+            if bias is not None:
+                bias = _load_pointer(record + 5, bias)
     if FACTOR != "":
         adapter = tl.load(adapters + tl.program_id(2))
         if adapter == 0:
@@ -269,19 +279,20 @@ def matmul(
                 _epilogue(
                     _half(sums, half), _half(ups, half), own, outputs, targets, targets < rows, out,
                     out_stride, residual, residual_stride, bias, row_adapters, number, delta, delta_stride,
-                    GATE, TOP,
+                    GATE, ACTIVATION, TOP,
                 )  # fmt: skip
         else:
             _epilogue(
                 sums, ups, own, outputs, targets, live, out, out_stride, residual, residual_stride, bias,
-                row_adapters, number, delta, delta_stride, GATE, TOP,
+                row_adapters, number, delta, delta_stride, GATE, ACTIVATION, TOP,
             )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "number"])
 def add_splits(
     partial_sums, out, out_stride, residual, residual_stride, rows, outputs, number, bias,
-    row_adapters, delta, delta_stride, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
+    row_adapters, delta, delta_stride,
+    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
     """Add the partial sums, which are `[split, row, output]`, in rising order, and run the epilogue."""
     targets, own = block(BLOCK_M), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -292,7 +303,7 @@ def add_splits(
         total += tl.load(sums, (own < outputs)[:, None] & live[None, :], 0.0)
     _epilogue(
         total, total, own, outputs, targets, live, out, out_stride, residual, residual_stride, bias,
-        row_adapters, number, delta, delta_stride, "", 1,
+        row_adapters, number, delta, delta_stride, "", ACTIVATION, 1,
     )  # fmt: skip
 
 

@@ -3,21 +3,67 @@
 import triton
 import triton.language as tl
 
-from isoserve.backends.cuda.kernels.maths import block, inverse_rms, total
+from isoserve.backends.cuda.kernels.maths import activate, apply_gate, block, inverse_rms, total
 
 _TWO_PI = tl.constexpr(6.283185307179586)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def normalize(x, weight, residual, out, rows, width, epsilon, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    own, columns = block(ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    offsets, mask = own * width + columns, (own < rows) & (columns < width)
-    values = tl.load(x + offsets, mask, 0.0).to(tl.float32)
-    weights = tl.load(weight + columns, columns < width, 0.0)
-    values = values * inverse_rms(values * values, width, epsilon)[:, None] * weights
+def normalize(
+    x, x_stride, weight, bias, residual, out, rows, width, epsilon,
+    CENTERED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Norm one group of `width` columns. The grid's second axis has the groups."""
+    own, inside = block(ROWS)[:, None], tl.arange(0, WIDTH)[None, :] < width
+    columns = tl.program_id(1) * width + tl.arange(0, WIDTH)[None, :]
+    offsets, mask = own * tl.num_programs(1) * width + columns, (own < rows) & inside
+    values = tl.load(x + own * x_stride + columns, mask, 0.0).to(tl.float32)
+    if CENTERED:
+        values = tl.where(inside, values - total(values)[:, None] / width, 0.0)
+    values = (
+        values
+        * inverse_rms(values * values, width, epsilon)[:, None]
+        * tl.load(weight + columns, inside, 0.0)
+    )
+    if bias is not None:
+        values += tl.load(bias + columns, inside, 0.0)
     if residual is not None:
         values += tl.load(residual + offsets, mask, 0.0)
     tl.store(out + offsets, values.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def combine(
+    x, x_stride, gate, gate_stride, residual, residual_stride, out, rows, width, scale,
+    ACTIVATION: tl.constexpr, ONE_GATE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    own, columns = block(ROWS)[:, None], tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    mask = (own < rows) & (columns < width)
+    values = tl.load(x + own * x_stride + columns, mask, 0.0).to(tl.float32)
+    if gate is not None:
+        gates = tl.load(gate + own * gate_stride + (0 * columns if ONE_GATE else columns), mask, 0.0)
+        values = apply_gate(gates.to(tl.float32), values, ACTIVATION)
+    values *= scale
+    if residual is not None:
+        values += tl.load(residual + own * residual_stride + columns, mask, 0.0)
+    tl.store(out + own * width + columns, values, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def soft_cap(logits, stride, rows, width, cap, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    own, columns = block(ROWS)[:, None], tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    places, mask = logits + own * stride + columns, (own < rows) & (columns < width)
+    tl.store(places, activate(tl.load(places, mask, 0.0) / cap, "tanh") * cap, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def embed_positions(
+    positions, table, out, rows, width, period, last, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    own, columns = block(ROWS)[:, None], tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    mask = (own < rows) & (columns < width)
+    source = tl.minimum(tl.load(positions + own, own < rows, 0) // period, last).to(tl.int64)
+    tl.store(out + own * width + columns, tl.load(table + source * width + columns, mask), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -34,11 +80,11 @@ def rope_cos_sin(positions, frequencies, out, rows, half, scale, ROWS: tl.conste
 
 
 @triton.jit(do_not_specialize=["rows"])
-def gather_rows(x, sources, out, rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+def gather_rows(x, x_stride, sources, out, rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     own, columns = block(ROWS)[:, None], tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     mask = (own < rows) & (columns < width)
     source = tl.load(sources + own, own < rows, 0).to(tl.int64)
-    tl.store(out + own * width + columns, tl.load(x + source * width + columns, mask), mask)
+    tl.store(out + own * width + columns, tl.load(x + source * x_stride + columns, mask), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -70,7 +116,7 @@ def _best(values, allowed, each):
 
 @triton.jit(do_not_specialize=["rows"])
 def route(
-    logits, bias, num_real_rows, picks, weights, rows, experts, scale,
+    logits, bias, expert_scales, num_real_rows, picks, weights, rows, experts, scale,
     TOP: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_TOP: tl.constexpr,
     ROWS: tl.constexpr, EXPERTS: tl.constexpr,
@@ -112,7 +158,10 @@ def route(
         scores = scores / (total(tl.where(chosen, scores, 0.0)) + 1e-20)[:, None]
     offsets = own * TOP + tl.cumsum(chosen.to(tl.int32), 1) - 1
     tl.store(picks + offsets, tl.where(own < tl.load(num_real_rows), each, -1), chosen)
-    tl.store(weights + offsets, scores * scale, chosen)
+    scores *= scale
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + each, each < experts, 0.0)
+    tl.store(weights + offsets, scores, chosen)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -128,7 +177,7 @@ def list_expert_rows(picks, members, counts, count, capacity, WIDTH: tl.constexp
 
 
 @triton.jit(do_not_specialize=["rows"])
-def combine(
+def add_experts(
     results, weights, residual, out, rows, width, stride,
     TOP: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -142,4 +191,6 @@ def combine(
             results + pick * width + columns, mask, 0.0
         )
     offsets = own * stride + columns
-    tl.store(out + offsets, tl.load(residual + offsets, mask, 0.0) + sums, mask)
+    if residual is not None:
+        sums += tl.load(residual + offsets, mask, 0.0)
+    tl.store(out + offsets, sums, mask)

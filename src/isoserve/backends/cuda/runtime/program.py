@@ -16,7 +16,7 @@ import torch
 
 from isoserve.backends.base import Batch, LogprobsReport, StepSpan
 from isoserve.backends.cache_layout import CacheLayout
-from isoserve.backends.cuda.attention import Cache
+from isoserve.backends.cuda.cache import Cache
 from isoserve.backends.cuda.device import Work
 from isoserve.backends.cuda.graph_builder import TritonGraphBuilder
 from isoserve.backends.cuda.runtime import graphs
@@ -115,7 +115,7 @@ class CudaProgram:
             self._device.wait(timeout)
         self._unfinished = True
 
-        entries = spans.page_tables(self.layout.groups)
+        entries = spans.page_tables(self.layout)
         page_tables = self._page_tables.with_room_for(len(entries))
         page_tables.host[: len(entries)] = entries
         page_tables.send(len(entries))

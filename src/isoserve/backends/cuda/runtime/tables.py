@@ -13,12 +13,13 @@ import torch
 from numpy.typing import NDArray
 
 from isoserve.backends.base import StepSpan
-from isoserve.backends.cache_layout import CacheGroup
+from isoserve.backends.cache_layout import CacheLayout
 from isoserve.backends.cuda.device import cdiv, power_of_two
 from isoserve.backends.cuda.kernels.attention import TILE
 from isoserve.backends.cuda.runtime.batch import CudaBatch
 from isoserve.backends.cuda.runtime.staging import StagingBuffer
 from isoserve.backends.cuda.step import AttentionTiling, Step
+from isoserve.backends.recurrent import PLAN_SIZE
 from isoserve.config import PAGE_SIZE
 
 SHORT_SPAN = 32
@@ -88,12 +89,12 @@ class Spans:
         long_rows = sum([count for count in counts if count > SHORT_SPAN])
         return StepShape.holding(sum(counts) - long_rows, long_rows, adapters, max_rows)
 
-    def page_tables(self, groups: Sequence[CacheGroup]) -> NDArray[np.int32]:
+    def page_tables(self, layout: CacheLayout) -> NDArray[np.int32]:
         """Returns the contents of `Step.page_tables`. Only this method reads `batch.page_tables`."""
         page_tables, end_pages = self.batch.page_tables, (self._ends + PAGE_SIZE - 1) // PAGE_SIZE
         directory = np.zeros((len(self._slots), page_tables.shape[1]), np.int32)
         entries, used = [], directory.size
-        for group in groups:
+        for group in layout.groups:
             tables, window = slice(group.tables.start, group.tables.stop), group.spec.window
             first_pages = np.maximum(self.starts + 1 - window, 0) // PAGE_SIZE if window else 0 * self.starts
             # A span's entries for the group's tables lie end to end.
@@ -103,6 +104,9 @@ class Spans:
             visible = zip(self._slots, first_pages.tolist(), end_pages.tolist(), strict=True)
             entries += [page_tables[slot, tables, first:end].tobytes() for slot, first, end in visible]
             used = int(ends[-1])
+        if layout.state_table is not None:
+            directory[:, layout.state_table] = used + PLAN_SIZE * np.arange(len(directory))
+            entries.append(page_tables[self.slots, layout.state_table, :PLAN_SIZE].tobytes())
         return np.frombuffer(b"".join([directory.tobytes(), *entries]), np.int32)
 
 
