@@ -109,7 +109,8 @@ NEWER = HYBRIDS | {
         num_experts_per_tok=2, rope_theta=100.0,
     ),
     "ministral": _toy(
-        "ministral", "Ministral", head_dim=22, sliding_window=21, layer_types=["sliding_attention", "full_attention"]
+        "ministral", "Ministral", head_dim=22, sliding_window=21, layer_types=["sliding_attention",
+        "full_attention"],
     ),
     "ministral3": _toy(
         "ministral3", "Ministral3", head_dim=22,

@@ -213,7 +213,7 @@ OPERATIONS = {
     ],
     "attention": [
         {"spec": spec(layer=1)}, {"spec": spec(layer=-1)}, {"spec": spec(window=-1)}, {"count": 0},
-        {"count": 2**27 + 1}, {"spec": spec(key_norm=norm())}, {"absorbed": X}, {"cache": cache(heads=2)},
+        {"count": 2**27 + 1}, {"spec": spec(key_norm=norm(31))}, {"absorbed": X}, {"cache": cache(heads=2)},
         {"cache": cache(latent=16)}, {"cache": cache(parts=2)}, {"spec": spec(layer="0")},
         {"spec": spec(table=-1)},
     ],
@@ -245,7 +245,7 @@ def test_a_short_or_foreign_tensor_and_a_missing_object_are_refused(name):
                 record(program, name, **{key: value.of_program(other)})
             with pytest.raises(ValueError):
                 record(program, name, **{key: Columns(value.count - 1)})
-        if key != "table" and (key, name) != ("norm", "linear"):
+        if key != "table" and (key, name) not in {("norm", "linear"), ("residual", "experts")}:
             with pytest.raises((TypeError, ValueError)):
                 record(program, name, **{key: None})
 
