@@ -245,7 +245,7 @@ def test_a_short_or_foreign_tensor_and_a_missing_object_are_refused(name):
                 record(program, name, **{key: value.of_program(other)})
             with pytest.raises(ValueError):
                 record(program, name, **{key: Columns(value.count - 1)})
-        if key != "table" and (key, name) not in {("norm", "linear"), ("residual", "experts")}:
+        if key != "table" and (key, name) not in {("norm", "linear"), ("norm", "experts")}:
             with pytest.raises((TypeError, ValueError)):
                 record(program, name, **{key: None})
 

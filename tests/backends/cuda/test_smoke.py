@@ -101,6 +101,7 @@ class Bench:
     def linear(self, *parts, format="bfloat16", bias=None, **options):
         arrays = [Array("float32", part.float().numpy()) for part in parts]
         bias = None if bias is None else bias.float().numpy()
+        options = {"activation": "silu" if len(parts) > 1 else "none"} | options
         return self.backend.linear(arrays, format, bias=bias, gated=len(parts) > 1, **options)
 
     def run(self, inputs, operations, cache=None, factors=()):

@@ -142,7 +142,7 @@ def test_the_meta_backend_counts_what_the_engine_takes(tmp_path, family, caplog)
     assert taken <= needs.step_bytes + 700 * needs.row_bytes < 1.001 * taken
     # Only the count has the norms.
     assert engine.info.weight_bytes <= needs.weight_bytes < 1.05 * engine.info.weight_bytes
-    assert engine.info.cache_bytes == engine.runner.program.cache.values.nbytes
+    assert engine.info.cache_bytes == sum(pages.nbytes for pages in program.cache.by_shape.values())
     assert engine.info.fingerprint.startswith("cuda-2-") and "never run on a real GPU" in caplog.text
 
 
