@@ -221,7 +221,6 @@ def test_all_refusals_come_at_once():
         ("m -tp 3 -dcp 2", "--tensor-parallel-size 4"),
         ("m --distributed-executor-backend external_launcher", "mp, ray"),
         ("m -dp 4 -dpl 2", "--data-parallel-size-local"),
-        ("m --enable-auto-tool-choice", "--tool-call-parser"),
         ("m --log-level loud", "DEBUG, INFO"),
         ("m --api-key=", "empty"),
         ("m --config a.json", ".yaml"),

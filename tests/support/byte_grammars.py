@@ -13,6 +13,8 @@ from isoserve.request import Vocabulary
 from isoserve.sampling_params import StructuredOutputsParams
 from support.byte_text import EOS, byte_backend
 
+VALUE_ENDS = ["\n</parameter>", "</arg_value>", "</\uff5cDSML\uff5cparameter>", '<|"|>']
+
 
 @functools.cache
 def vocabulary(kind="special"):
@@ -54,7 +56,7 @@ def random_text(start, kind, rng) -> str:
         closing = [token for token in closers if token in allowed]
         step = [rng.choice(closing if closing and rng.random() < 0.3 else allowed)]
         if len(allowed) > 150 and rng.random() < 0.2:
-            ending = tokenizer.encode("\n</parameter>", False)
+            ending = tokenizer.encode(rng.choice(VALUE_ENDS), False)
             step = ending if walker.validate_tokens(ending) == len(ending) else step
         assert all(map(walker.consume_token, step)) and len(ids) < 5000
         ids += step

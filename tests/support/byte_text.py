@@ -22,7 +22,13 @@ def byte_backend(special: bool = True, markers: bool = True) -> tokenizers.Token
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<eos>"])
     names = {name for parser in TOOL_PARSERS.values() for name in parser.start_markers + parser.other_markers}
-    tags = dict.fromkeys(tag for parser in REASONING_PARSERS.values() for tag in (parser.start, parser.end))
+    # These markers are several tokens in the real vocabularies.
+    names -= {
+        *TOOL_PARSERS["deepseek_v32"].start_markers,
+        *TOOL_PARSERS["openai"].start_markers,
+        "functools[",
+    }
+    tags = dict.fromkeys(tag for parser in REASONING_PARSERS.values() for tag in parser.markers)
     added = [*tags, *sorted(name for name in names if len(name) > 1)] if markers else []
     (backend.add_special_tokens if special else backend.add_tokens)(added)
     return backend

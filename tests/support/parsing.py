@@ -61,6 +61,19 @@ def deepseek(text: str) -> str:
     return text.replace("|", "<\uff5ctool\u2581sep\uff5c>")
 
 
+def dsml(text: str) -> str:
+    """Expand `~` into the special token of DeepSeek-V3.2's tags."""
+    return text.replace("~", "\uff5cDSML\uff5c")
+
+
+def kimi(text: str) -> str:
+    """Expand `[[`, `]]`, `((`, `))` and `|` into Kimi's special tokens."""
+    text = text.replace("|", "<|tool_call_argument_begin|>")
+    for short, name in (("[[", "s_section_begin"), ("]]", "s_section_end"), ("((", "_begin"), ("))", "_end")):
+        text = text.replace(short, f"<|tool_call{name}|>")
+    return text
+
+
 BOTH_CALLS = [("g", "{}"), ("f", NESTED)]
 BOTH_CALLS_SPACED = [("g", "{}"), ("f", '{"a": {"b": "}"}}')]
 G_CALL, F_CALL = '{"name": "g", "arguments": {}}', f'{{"name":"f","arguments":{NESTED}}}'
@@ -88,6 +101,26 @@ CALL_CASES = [
     ("pythonic", " [g(), f(a={'b': '}'})]\n", "", BOTH_CALLS_SPACED),
     ("pythonic", '[f(s="""a"b""", n=-1, b=True, o=null, a=(1, [false]),),]', "",
      [("f", '{"s": "a\\"b", "n": -1, "b": true, "o": null, "a": [1, [false]]}')]),
+    ("glm47", 'Hi<tool_call>g</tool_call><tool_call>f<arg_key>a</arg_key><arg_value>{"b":"}"}</arg_value>'
+     "</tool_call>", "Hi", BOTH_CALLS_SPACED),
+    ("glm45", "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value> 1\n</arg_value>\n<arg_key>n</arg_key>\n"
+     "<arg_value>2</arg_value>\n</tool_call>", "", [("f", '{"s": " 1\\n", "n": 2}')]),
+    ("minimax_m2", '<minimax:tool_call>\n<invoke name="g">\n</invoke>\n<invoke name="f">\n'
+     '<parameter name="a">{"b":"}"}</parameter>\n</invoke>\n</minimax:tool_call>', "", BOTH_CALLS_SPACED),
+    ("deepseek_v32", dsml('Hi\n\n<~function_calls>\n<~invoke name="g">\n\n</~invoke>\n<~invoke name="f">\n'
+     '<~parameter name="a" string="false">{"b":"}"}</~parameter>\n</~invoke>\n</~function_calls>'),
+     "Hi\n\n", BOTH_CALLS_SPACED),
+    ("deepseek_v32", dsml('<~function_calls><~invoke name="f"><~parameter name="s" string="true"><b>1</b>'
+     "</~parameter></~invoke>"), "", [("f", '{"s": "<b>1</b>"}')]),
+    ("kimi_k2", kimi(f"Hi[[((functions.g:0|{{}}))((functions.f:1|{NESTED}))]]"), "Hi", BOTH_CALLS),
+    ("gemma4", '<|tool_call>call:g{}<tool_call|><|tool_call>call:f{a:{b:<|"|>}<|"|>}}<tool_call|>', "",
+     BOTH_CALLS_SPACED),
+    ("gemma4", '<|tool_call>call:f{s:<|"|>a"\n<|"|>,a:[-1.5,true,{<|"|>k<|"|>:None}]}', "",
+     [("f", '{"s": "a\\"\\n", "a": [-1.5, true, {"k": null}]}')]),
+    ("lfm2", "<|tool_call_start|>[g(), f(a={'b': '}'})]<|tool_call_end|>On it.", "On it.", BOTH_CALLS_SPACED),
+    ("olmo3", "<function_calls>g()\nf(a={'b': '}'})</function_calls>", "", BOTH_CALLS_SPACED),
+    ("granite", f"<|tool_call|>[{G_CALL}, {F_CALL}]", "", BOTH_CALLS),
+    ("phi4_mini_json", f"functools[{G_CALL}, {F_CALL}]", "", BOTH_CALLS),
 ]  # fmt: skip
 NOT_CALLS = [
     ("hermes", "  "),
@@ -105,4 +138,17 @@ NOT_CALLS = [
     ("pythonic", "[f(a=1j)]"),
     ("pythonic", "[g()] is how"),
     ("pythonic", "See [g()]"),
+    (
+        "glm47",
+        "<tool_call>f<arg_key>s</arg_key><arg_value>a<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
+    ),
+    ("minimax_m2", '<minimax:tool_call><invoke name="f"><parameter name="s">cut'),
+    (
+        "deepseek_v32",
+        dsml('<~function_calls><~invoke name="f"><~parameter name="n" string="false">x</~parameter>'),
+    ),
+    ("kimi_k2", kimi("[[((functions.f:0|{oops}))]]")),
+    ("gemma4", "<|tool_call>call:f{s:two words}<tool_call|>"),
+    ("gemma4", '<|tool_call>call:f{s:<|"|>cut'),
+    ("phi4_mini_json", "x = functools[0]"),
 ]

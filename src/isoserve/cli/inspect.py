@@ -43,8 +43,6 @@ def main(arguments: Sequence[str]) -> None:
     """Print the report for the flags of `serve`. A supported model that is too large is not an error."""
     start_logging()
     config = parse_config("isoserve inspect", arguments)
-    # Checks the parsers' flags.
-    GuidedDecoding(config.text)
     ranks, dcp_size = config.tensor_parallel_size, config.decode_context_parallel_size
     # Under Ray each rank is taken to have a machine like this one.
     local_world_size = (
@@ -59,6 +57,8 @@ def main(arguments: Sequence[str]) -> None:
     sources = find_sources(config, fetch=False)
     needs = [Rank(config, sources, rank).needs()[0] for rank in range(ranks)]
     target, length = sources[0], context_length(config, sources[0].model.max_length)
+    # Checks the parsers' flags.
+    GuidedDecoding(config.text, target.model_type)
     quantization = target.scheme.names[0] if target.scheme else config.quantization
     page_bytes = sum(rank.page_bytes for rank in needs) // dcp_size
     max_step_tokens = scheduler_config(config, length, needs[0].step_rows).max_num_batched_tokens

@@ -75,8 +75,6 @@ def resolve(flags: Mapping[str, Any], unknown: Sequence[str] = ()) -> Config:
         raise SetupError("--disk-cache-dir can't go with --no-enable-prefix-caching; remove one.")
     if "" in config.server.api_key:
         raise SetupError("--api-key must not be empty; give a key or leave the flag out.")
-    if config.text.enable_auto_tool_choice and not config.text.tool_call_parser:
-        raise SetupError("--enable-auto-tool-choice needs --tool-call-parser; add it.")
     checked(config)
     return config
 

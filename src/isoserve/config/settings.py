@@ -83,7 +83,8 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     tokenizer: Annotated[str | None, _text("a folder or hub id (default: the model)")] = None
     tokenizer_mode: Annotated[
-        Literal["auto", "hf", "slow", "mistral"], _text("auto, hf (or slow, the same) or mistral")
+        Literal["auto", "hf", "slow", "mistral", "deepseek_v32"],
+        _text("auto, hf (or slow, the same), mistral or deepseek_v32"),
     ] = "auto"
     tokenizer_revision: Annotated[str | None, _text("the tokenizer's hub revision")] = None
     trust_remote_code: Annotated[bool, _text("let the checkpoint's tokenizer code run")] = False
@@ -112,7 +113,7 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     tool_call_parser: Annotated[
         str | None,
         _tools(
-            "the format of its calls: hermes, llama3_json, mistral and others",
+            "the format of its calls, such as hermes (default: the family's)",
             synonyms={"": None},
             common=True,
         ),
@@ -120,7 +121,7 @@ class TextConfig(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_parser: Annotated[
         str | None,
         _tools(
-            "the format of its reasoning: deepseek_r1, deepseek_v3, mistral or qwen3",
+            "the format of its reasoning: qwen3, deepseek_r1, glm45 and others",
             synonyms={"": None},
             common=True,
         ),

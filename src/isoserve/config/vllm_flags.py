@@ -77,7 +77,7 @@ _RARE_NO_EFFECT: dict[str, Syntax] = {
             dbo_decode_token_threshold dbo_prefill_token_threshold eplb_config expert_placement_strategy
             fault_tolerance_config""",
     ),
-    # These apply only to kinds of model and input that isoserve refuses anyway.
+    # These tune vLLM's recurrent layers, or apply only to models and inputs that isoserve refuses anyway.
     **_flags(
         switch="""trust_request_mm_kwargs language_model_only interleave_mm_strings skip_mm_profiling
             disable_chunked_mm_input enable_tower_connector_lora enable_flash_late_interaction

@@ -11,7 +11,7 @@ from isoserve.errors import SetupError
 from isoserve.processing.grammar.guided_decoding import GuidedDecoding
 from isoserve.processing.templates.chat import ChatFormat
 from isoserve.processing.tokenizer.base import BaseTokenizer
-from isoserve.processing.tokenizer.loading import FILES, load_text
+from isoserve.processing.tokenizer.loading import FILES, load_text, model_type_in
 from isoserve.sampling_params import SamplingParams
 from isoserve.weights.locate import locate, read_json
 
@@ -35,12 +35,13 @@ class ModelText:
     """
 
     def __init__(self, config: Config) -> None:
-        self.guided_decoding = GuidedDecoding(config.text)
         folder = locate(config.model, [*FILES, "generation_config.json"], config.revision, config)
         self.tokenizer: BaseTokenizer | None = None
         self.template: ChatFormat | None = None
         if not config.text.skip_tokenizer_init:
             self.tokenizer, self.template = load_text(config, folder)
+        source = self.template.source if self.template else None
+        self.guided_decoding = GuidedDecoding(config.text, model_type_in(folder), _joined(source))
 
         config_file = folder / "generation_config.json"
         from_model = read_json(config_file) if config_file.is_file() else {}
@@ -63,6 +64,10 @@ class ModelText:
         """The values of `SamplingParams` for requests that leave them out."""
         self.max_tokens_cap: int | None = checked.max_tokens if from_user.get("max_new_tokens") else None
         self.eos_token_ids: list[int] | None = [eos] if isinstance(eos, int) else eos
+
+
+def _joined(templates: str | dict[str, str] | None) -> str:
+    return "".join(templates.values()) if isinstance(templates, dict) else templates or ""
 
 
 def _user_generation_config(config: Config) -> dict[str, Any]:

@@ -49,6 +49,9 @@ class Processor:
         token_ids = list(info.eos_token_ids if model.eos_token_ids is None else model.eos_token_ids)
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             token_ids.insert(0, self.tokenizer.eos_token_id)
+        if self.tokenizer:
+            others = map(self.tokenizer.token_of, model.guided_decoding.end_tokens)
+            token_ids += [token for token in others if token is not None]
         self._eos_token_ids = [token for token in token_ids if 0 <= token < info.vocab_size]
         self.guided_decoding = model.guided_decoding
         self.compiler = Compiler(info.vocab_size)

@@ -8,7 +8,7 @@ import pytest
 
 from isoserve.processing.parsers.tool_parsers import TOOL_PARSERS
 from support.byte_grammars import accepts, matcher, random_text
-from support.parsing import deepseek, output_format, parse, tool
+from support.parsing import deepseek, dsml, kimi, output_format, parse, tool
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 SCHEMAS = {
@@ -31,7 +31,9 @@ SCHEMAS = {
 
 
 @pytest.mark.parametrize("kind", ["special", "added", "none"])
-@pytest.mark.parametrize("parser", sorted(TOOL_PARSERS.keys() - {"llama4_json", "qwen3_xml"}))
+@pytest.mark.parametrize(
+    "parser", sorted(TOOL_PARSERS.keys() - {"llama4_json", "qwen3_xml", "qwen3_json", "granite4"})
+)
 def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(parser, kind):
     reply_format = output_format(parser, choice="required", tools=[tool(*each) for each in SCHEMAS.items()])
     start, rng, names = matcher(reply_format, kind), random.Random(1), []
@@ -53,6 +55,20 @@ CALL_TEMPLATES = {
     "qwen3_coder": "<tool_call>\n<function=NAME>\n<parameter=n>\nVALUE\n</parameter>\n"
     "</function>\n</tool_call>",
     "pythonic": "[NAME(n=VALUE)]",
+    "glm47": "<tool_call>NAME<arg_key>n</arg_key><arg_value>VALUE</arg_value></tool_call>",
+    "glm45": "<tool_call>NAME\n<arg_key>n</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="NAME">\n<parameter name="n">VALUE</parameter>\n'
+    "</invoke>\n</minimax:tool_call>",
+    "deepseek_v32": dsml(
+        '<~function_calls>\n<~invoke name="NAME">\n'
+        '<~parameter name="n" string="false">VALUE</~parameter>\n</~invoke>\n</~function_calls>'
+    ),
+    "kimi_k2": kimi('[[((functions.NAME:0|{"n": VALUE}))]]'),
+    "gemma4": "<|tool_call>call:NAME{n:VALUE}<tool_call|>",
+    "lfm2": "<|tool_call_start|>[NAME(n=VALUE)]<|tool_call_end|>",
+    "olmo3": "<function_calls>NAME(n=VALUE)</function_calls>",
+    "granite": '<|tool_call|>[{"name": "NAME", "arguments": {"n": VALUE}}]',
+    "phi4_mini_json": 'functools[{"name": "NAME", "arguments": {"n": VALUE}}]',
 }
 
 
@@ -71,6 +87,15 @@ def test_only_strict_tools_are_held_to_their_schemas_under_auto(parser, kind):
         # Where a call may follow text, it is held there too. Elsewhere it is only text.
         later = accepts(start, "So " + text, kind) and parse(reply_format, "So " + text)[2]
         assert bool(later) == (allowed and parser not in ("llama3_json", "pythonic"))
+
+
+def test_a_string_may_hold_the_start_of_its_closing_tag():
+    schema = {"properties": {"s": {"type": "string"}}}
+    start = matcher(output_format("deepseek_v32", choice="required", tools=[tool("f", schema)]))
+    call = (
+        CALL_TEMPLATES["deepseek_v32"].replace("NAME", "f").replace('"n" string="false"', '"s" string="true"')
+    )
+    assert accepts(start, call.replace("VALUE", "<b>1</b> </"))
 
 
 def test_response_format_is_for_text_in_place_of_calls():

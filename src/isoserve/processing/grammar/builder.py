@@ -100,8 +100,13 @@ class GrammarBuilder:
         first, *rest = self.tokenizer.split_special(marker)
         if isinstance(first, int):
             return f"{self.text([marker, *without])} {self.literal(marker)}"
-        head = self.rule(f"{self.text(without)} {quote(first)}", "[lazy]")
-        return f"{head} {self.literal(marker[len(first) :])}" if rest else head
+        head = f"{self.text(without)} {quote(first)}"
+        # Where a special token follows, that token ends the text, which may then hold `first` freely.
+        return (
+            f"{self.terminal(head)} {self.literal(marker[len(first) :])}"
+            if rest
+            else self.rule(head, "[lazy]")
+        )
 
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark

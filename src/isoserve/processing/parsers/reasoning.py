@@ -6,7 +6,11 @@ from typing import Any, NamedTuple, Self
 
 from isoserve.errors import RequestError
 from isoserve.processing.grammar.builder import GrammarBuilder
+from isoserve.processing.parsers.tool_parsers import harmony
 from isoserve.processing.parsers.tool_parsers.deepseek import CALLS_BEGIN
+from isoserve.processing.parsers.tool_parsers.gemma4 import CALL_OPEN
+from isoserve.processing.parsers.tool_parsers.kimi_k2 import SECTION_BEGIN
+from isoserve.processing.parsers.tool_parsers.tagged import DeepSeekV32ToolParser, MiniMaxM2ToolParser
 from isoserve.processing.tokenizer.base import BaseTokenizer
 
 START, END = "<think>", "</think>"
@@ -28,6 +32,14 @@ class ReasoningParser:
     """Whether the reply has reasoning only if it opens with `start`. If not, that tag is optional."""
     implicit_end_markers: tuple[str, ...] = ()
     """Markers that also end the reasoning, but belong to the text after it."""
+    label: str = ""
+    """Text after `start` that is not part of the reasoning."""
+    stays_in_content: bool = False
+    """Whether the reasoning is returned with its tags, as the start of the content."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.start, self.end
 
     def enabled(self, variables: Mapping[str, Any]) -> bool:
         """Whether the model reasons, given the chat template's variables."""
@@ -77,13 +89,48 @@ class MistralReasoningParser(ReasoningParser):
         return ReasoningParser.for_prompt(parser, tokenizer, prompt, continued)
 
 
+class SwitchedReasoningParser(ReasoningParser):
+    """GLM and Kimi reason by default. Their templates have different names for the switch."""
+
+    def enabled(self, variables: Mapping[str, Any]) -> bool:
+        switches = [variables[name] for name in ("thinking", "enable_thinking") if name in variables]
+        return any(switches) or not switches
+
+
+class HarmonyReasoningParser(ReasoningParser):
+    """gpt-oss reasons in a message of its own. `ReplyParser` reads such a reply message by message."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return harmony.MARKERS
+
+    def for_prompt(self, tokenizer: BaseTokenizer, prompt: list[int], continued: str) -> Self | None:
+        return self if tokenizer.decode(prompt[-_TAIL_TOKENS:]).endswith(harmony.ASSISTANT) else None
+
+
 REASONING_PARSERS = {
     "deepseek_r1": ReasoningParser(),
     "qwen3": Qwen3ReasoningParser(implicit_end_markers=("<tool_call>",)),
-    "deepseek_v3": DeepSeekV3ReasoningParser(implicit_end_markers=(CALLS_BEGIN,)),
+    "deepseek_v3": DeepSeekV3ReasoningParser(
+        implicit_end_markers=(CALLS_BEGIN, *DeepSeekV32ToolParser.start_markers)
+    ),
     "mistral": MistralReasoningParser(
         "[THINK]", "[/THINK]", needs_start=True, implicit_end_markers=("[TOOL_CALLS]",)
     ),
+    "openai_gptoss": HarmonyReasoningParser(),
+    "gemma4": ReasoningParser(
+        "<|channel>", "<channel|>", needs_start=True, implicit_end_markers=(CALL_OPEN,), label="thought\n"
+    ),
+    "glm45": SwitchedReasoningParser(implicit_end_markers=("<tool_call>",)),
+    "glm47": SwitchedReasoningParser(implicit_end_markers=("<tool_call>",)),
+    "kimi_k2": SwitchedReasoningParser(implicit_end_markers=(SECTION_BEGIN,)),
+    "minimax_m2": ReasoningParser(implicit_end_markers=MiniMaxM2ToolParser.start_markers),
+    "minimax_m2_append_think": ReasoningParser(
+        implicit_end_markers=MiniMaxM2ToolParser.start_markers, stays_in_content=True
+    ),
+    "nemotron_v3": Qwen3ReasoningParser(implicit_end_markers=("<tool_call>",)),
+    "olmo3": ReasoningParser(),
+    "granite": ReasoningParser("Here is my thought process:", "Here is my response:", needs_start=True),
 }
 
 

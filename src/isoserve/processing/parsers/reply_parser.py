@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
-from isoserve.processing.parsers.reasoning import ReasoningParser
+from isoserve.processing.parsers.reasoning import HarmonyReasoningParser, ReasoningParser
 from isoserve.processing.parsers.scanner import SPACE, ParseError, ParseStep, Scanner, collect
 from isoserve.processing.parsers.tool_calls import Part, ToolCallWriter
+from isoserve.processing.parsers.tool_parsers import harmony
 from isoserve.processing.parsers.tools import ToolUse
 
 
@@ -22,7 +24,7 @@ class OutputFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that the detokenizer must keep for the parsers, even if they are special tokens."""
-        reasoning = (self.reasoning.start, self.reasoning.end) if self.reasoning else ()
+        reasoning = self.reasoning.markers if self.reasoning else ()
         return reasoning + (
             self.tools.parser.start_markers + self.tools.parser.other_markers if self.tools else ()
         )
@@ -76,6 +78,10 @@ class ReplyParser:
         return bisect_left(offsets, self._reasoning_end) - bisect_left(offsets, self._reasoning_start)
 
     def _read(self) -> ParseStep[None]:
+        if isinstance(self._format.reasoning, HarmonyReasoningParser):
+            while (yield from self._scanner.peek()):
+                yield from self._read_message()
+            return
         if self._format.reasoning:
             yield from self._read_reasoning(self._format.reasoning)
         if self._format.tools:
@@ -87,15 +93,43 @@ class ReplyParser:
         scanner = self._scanner
         space = yield from collect(lambda emit: scanner.take_while(SPACE, emit))
         if (yield from scanner.has(parser.start)):
-            self._reasoning_start = self._reasoning_end = len(space + scanner.take(len(parser.start)))
+            scanner.take(len(parser.start))
+            space = ""
         elif parser.needs_start:
             self._add_content(space)
             return
-        else:
-            self._add_reasoning(space)
-        ends = parser.end, *parser.implicit_end_markers
-        if (yield from scanner.until(ends, self._add_reasoning)) == parser.end:
+        if parser.label and (yield from scanner.has(parser.label)):
+            scanner.take(len(parser.label))
+        self._reasoning_start = self._reasoning_end = scanner.offset - len(space)
+        add = self._add_content if parser.stays_in_content else self._add_reasoning
+        add(parser.start + space if parser.stays_in_content else space)
+        if (yield from scanner.until((parser.end, *parser.implicit_end_markers), add)) == parser.end:
             scanner.take(len(parser.end))
+            if parser.stays_in_content:
+                add(parser.end)
+
+    def _read_message(self) -> ParseStep[None]:
+        """Read one message of the harmony format."""
+        scanner, calls = self._scanner, self._calls
+        text = yield from collect(partial(scanner.until, (harmony.MESSAGE,)))
+        if not (yield from scanner.skip(harmony.MESSAGE)):
+            # Either the reply was cut off in a header, or the model left the format.
+            if not text.startswith((*harmony.MARKERS, " to")):
+                self._add_content(text)
+            return
+        header = harmony.parse_header(text)
+        if header.tool is not None and self._format.tools:
+            scanner.consumed.clear()
+            try:
+                yield from harmony.read_call(scanner, calls, header.tool)
+            except ParseError:
+                calls.discard()
+                self._add_content("" if calls.incomplete else "".join(scanner.consumed))
+        reasons = header.channel == "analysis"
+        if reasons and not self._reasoning_end:
+            self._reasoning_start = self._reasoning_end = scanner.offset
+        end = yield from scanner.until(harmony.ENDS, self._add_reasoning if reasons else self._add_content)
+        scanner.take(len(end or ""))
 
     def _read_calls(self, tool_use: ToolUse) -> ParseStep[None]:
         scanner, calls, parser = self._scanner, self._calls, tool_use.parser
@@ -128,7 +162,7 @@ class ReplyParser:
             self._parts.append(Part("content", "".join(self._whitespace)))
 
     def _add_reasoning(self, text: str) -> None:
-        self._reasoning_end += len(text)
+        self._reasoning_end = self._scanner.offset
         self._parts.append(Part("reasoning", text))
 
     def _add_content(self, text: str) -> None:

@@ -42,6 +42,8 @@ class Scanner:
 
     def __init__(self) -> None:
         self._text, self._position, self._ended = "", 0, False
+        self.offset = 0
+        """The number of characters consumed."""
         self.consumed: list[str] = []
         """The text consumed since this list was last cleared."""
 
@@ -53,6 +55,7 @@ class Scanner:
         """Consume and return `size` characters, which must have arrived already."""
         text = self._text[self._position : self._position + size]
         self._position += size
+        self.offset += size
         self.consumed.append(text)
         return text
 

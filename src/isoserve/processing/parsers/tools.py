@@ -56,6 +56,12 @@ class ToolUse:
     other_constraint: Literal["text", "whole"] | None
     # Whether `tools` is only the allowed part of the request's tools, so a grammar must exclude the rest.
     restricted: bool = False
+    # The number of calls in the conversation so far.
+    earlier_calls: int = 0
+
+    def call_id(self, name: str, index: int) -> str:
+        """Return the id for the call to `name` that is number `index` in its reply."""
+        return self.parser.new_id(name, self.earlier_calls + index)
 
     @property
     def forced(self) -> bool:
@@ -125,7 +131,7 @@ def tool_use(
     auto = choice in (None, "auto")
     if auto and not allow_auto:
         raise RequestError(
-            'tool_choice "auto" needs the server flags --enable-auto-tool-choice and --tool-call-parser.',
+            'tool_choice "auto" needs the server flag --enable-auto-tool-choice.',
             "tool_choice",
         )
     tools: dict[str, Tool] = {}

@@ -115,6 +115,11 @@ def _adapt_finished_message(source: str, message: Message) -> list[Message]:
     """Adapt a formatted message that is not being continued. It becomes two if the template needs that."""
     if message["role"] != "assistant":
         return [message]
+    has_text = isinstance(message["content"], str) and isinstance(message.get("reasoning"), str)
+    if has_text and "tool_calls" in message and features.needs_thinking_key(source):
+        # Such a template has room for one text before a call.
+        thinking = "\n".join(filter(None, (message["reasoning"], message["content"])))
+        return [message | {"thinking": thinking, "content": ""}]
     if "tool_calls" in message and features.needs_null_content(source):
         if not message["content"]:
             return [message | {"content": None}]

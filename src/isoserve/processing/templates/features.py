@@ -107,6 +107,17 @@ def needs_single_calls(source: str) -> bool:
 
 
 @_cached
+def needs_thinking_key(source: str) -> bool:
+    """Whether the template reads the reasoning before a call only from `thinking`, as gpt-oss's does."""
+    call = {"role": "assistant", "content": "", "tool_calls": _calls(needs_argument_text(source), "f")}
+    usual, thinking = (
+        _render(source, _USER, call | dict.fromkeys(keys, _FIRST))
+        for keys in (("reasoning", "reasoning_content"), ("thinking",))
+    )
+    return _FIRST in thinking and _FIRST not in usual
+
+
+@_cached
 def empty_reply(source: str) -> str | list[dict[str, str]]:
     """Return the content for an empty assistant message. Ministral's template refuses an empty string."""
     candidates: list[str | list[dict[str, str]]] = ["", [_text("")], " "]

@@ -9,6 +9,7 @@ import contextlib
 import fnmatch
 import hashlib
 import importlib.metadata
+import importlib.resources
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ from isoserve.errors import SetupError
 from isoserve.ipc.channel import Channel, ChannelClosedError
 from isoserve.ipc.child import ChildProcess, run_as_child
 from isoserve.processing.templates.chat import ChatFormat, ChatTemplate
+from isoserve.processing.tokenizer import tiktoken
 from isoserve.processing.tokenizer.base import BaseTokenizer, Tokenizer
 from isoserve.processing.tokenizer.cache import read_entry, write_entry
 from isoserve.weights.locate import locate, read_json
@@ -37,6 +39,7 @@ FILES = (
     "vocab.*",
     "merges.txt",
     "tekken.json",
+    tiktoken.FILE,
     "chat_template.*",
     "additional_chat_templates/*",
 )
@@ -50,7 +53,20 @@ def load_text(config: Config, model_folder: Path) -> tuple[BaseTokenizer, ChatFo
     if file := _mistral_file(config, folder):
         return _load_mistral(file, config)
     tokenizer = _load_tokenizer(config, folder)
+    mode, has_template = config.text.tokenizer_mode, tokenizer.settings.get("chat_template")
+    if mode == "deepseek_v32" or (
+        mode == "auto" and not has_template and model_type_in(model_folder) == "deepseek_v32"
+    ):
+        template = importlib.resources.files("isoserve.processing.templates") / "deepseek_v32.jinja"
+        tokenizer.settings["chat_template"] = template.read_text(encoding="utf-8")
     return tokenizer, ChatTemplate(tokenizer, config.text)
+
+
+def model_type_in(folder: Path) -> str:
+    """Return the family of the model in `folder`, or "" if its files don't say."""
+    if (folder / "config.json").is_file():
+        return str(read_json(folder / "config.json").get("model_type", ""))
+    return "mistral" if (folder / "params.json").is_file() else ""
 
 
 def _load_tokenizer(config: Config, folder: Path) -> Tokenizer:
@@ -91,6 +107,8 @@ def load_hf_tokenizer(config: Config) -> Any:
     folder = locate(name, FILES, revision, config)
     if file := _mistral_file(config, folder):
         return _transformers().MistralCommonBackend(file)
+    if tiktoken.is_kimi(folder):
+        return tiktoken.load_kimi(folder)
     return _from_pretrained(
         name,
         revision=revision,
@@ -186,7 +204,10 @@ def _parse(data: bytes) -> Tokenizer:
 
 def _describe(folder: Path, trust_remote_code: bool) -> str:
     """Serialize the tokenizer for the cache: its settings on the first line, then its definition."""
-    reference = _from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+    if tiktoken.is_kimi(folder):
+        reference = tiktoken.load_kimi(folder)
+    else:
+        reference = _from_pretrained(str(folder), trust_remote_code=trust_remote_code)
     backend = getattr(reference, "backend_tokenizer", None)
     # Given no files, transformers makes up a tokenizer that has only special tokens.
     if backend is None or backend.get_vocab_size() <= len(reference.all_special_ids):

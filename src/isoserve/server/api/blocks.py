@@ -95,7 +95,8 @@ class BlockBuilder:
 
     def __init__(self, plan: Plan) -> None:
         self.blocks: list[Block] = []
-        self._tools = plan.chat.tools if plan.chat else None
+        self._tools = plan.output_format.tools if plan.output_format else None
+        self._num_calls = 0
 
     def add(self, delta: Delta, api: BlockEvents) -> list[Json]:
         """Adds a delta's parts to the blocks, and returns the events that `api` makes of the changes."""
@@ -109,7 +110,8 @@ class BlockBuilder:
                 blocks.append(block := Block(kind, len(blocks)))
                 if kind == "call":
                     assert self._tools
-                    block.name, block.call_id = text, self._tools.parser.new_id()
+                    block.name, block.call_id = text, self._tools.call_id(text, self._num_calls)
+                    self._num_calls += 1
                 events += api.block_started(block)
             if kind != "call":
                 blocks[-1].pieces.append(text)

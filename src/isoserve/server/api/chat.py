@@ -94,7 +94,8 @@ class ChatFormatter(Formatter):
     def __init__(self, service: Service, plan: Plan) -> None:
         assert plan.chat
         body, conversation = plan.chat.body, plan.chat.conversation
-        self._plan, self._options, self._tools = plan, plan.request.options, plan.chat.tools
+        self._plan, self._options = plan, plan.request.options
+        self._tools = plan.output_format.tools if plan.output_format else None
         self._chunks = ChunkWriter(plan, "chat.completion.chunk")
         self._logprobs = TokenLogprobWriter(service, plan) if body.logprobs else None
         self._streamed_calls = [0] * len(plan.replies)
@@ -173,8 +174,8 @@ class ChatFormatter(Formatter):
             return {"reasoning": part.text, "reasoning_content": part.text}
         call = {"function": {"arguments": part.text}}
         if part.kind == "call":
+            call = to_builtins(self._new_call(part.text, self._streamed_calls[index]))
             self._streamed_calls[index] += 1
-            call = to_builtins(self._new_call(part.text))
         return {"tool_calls": [{"index": self._streamed_calls[index] - 1} | call]}
 
     def _choice(self, delta: Delta) -> ChatChoice:
@@ -191,10 +192,10 @@ class ChatFormatter(Formatter):
         )
 
     def _message(self, parts: list[Part]) -> ReplyMessage:
-        texts, calls = {"content": self._echo, "reasoning": ""}, []
+        texts, calls = {"content": self._echo, "reasoning": ""}, list[ReplyToolCall]()
         for kind, text in parts:
             if kind == "call":
-                calls.append(self._new_call(text))
+                calls.append(self._new_call(text, len(calls)))
             elif kind == "arguments":
                 calls[-1].function.arguments += text
             else:
@@ -210,9 +211,9 @@ class ChatFormatter(Formatter):
             reasoning_content=texts["reasoning"] or None,
         )
 
-    def _new_call(self, name: str) -> ReplyToolCall:
+    def _new_call(self, name: str, index: int) -> ReplyToolCall:
         assert self._tools
-        return ReplyToolCall(self._tools.parser.new_id(), "function", ReplyFunction(name, ""))
+        return ReplyToolCall(self._tools.call_id(name, index), "function", ReplyFunction(name, ""))
 
     def _finish_reason(self, finish: Finish) -> str:
         chose_tools = finish.called_tools and self._tools and self._tools.choice != "named"

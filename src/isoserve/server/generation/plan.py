@@ -1,5 +1,6 @@
 """Turns a validated request into the replies that the engine will fill, within the limits on one request."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -126,7 +127,10 @@ def _output_format(service: Service, chat: Chat, prompt: Prompt) -> OutputFormat
     reasoning = processor.guided_decoding.reasoning_after(
         processor.tokenizer, prompt.token_ids, template_variables(conversation), continued
     )
-    return OutputFormat(reasoning, chat.tools)
+    earlier_calls = sum(len(message.get("tool_calls") or ()) for message in conversation.messages)
+    return OutputFormat(
+        reasoning, chat.tools and dataclasses.replace(chat.tools, earlier_calls=earlier_calls)
+    )
 
 
 def _check_masks(sampling: Sampling, copies: int) -> None:

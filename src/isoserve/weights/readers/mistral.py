@@ -31,10 +31,19 @@ _FIELDS = {
     "max_seq_len": "max_position_embeddings",
     "max_position_embeddings": "max_position_embeddings",
 }
+_YARN_FIELDS = {
+    "factor": "factor",
+    "original_max_position_embeddings": "original_max_position_embeddings",
+    "beta": "beta_fast",
+    "alpha": "beta_slow",
+}
 # These fields don't affect the text model. Any other unknown field is refused.
 _IGNORED_FIELDS = {"vision_encoder", "model_type", "max_batch_size"}
 _VISION_PREFIXES = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
 _TENSOR_NAMES = {
+    r"\.attention\.([qkv])_fake_quantizer\.qscale_act$": r".self_attn.\1_scale",
+    r"\.qscale_weight$": ".weight_scale",
+    r"\.qscale_act$": ".input_scale",
     r"^tok_embeddings\.": "model.embed_tokens.",
     r"^norm\.": "model.norm.",
     r"^output\.": "lm_head.",
@@ -72,9 +81,34 @@ def _translate_params(params: dict[str, Any], default_length: Any) -> dict[str, 
             and value.keys() == {"num_experts", "num_experts_per_tok"}
         ):
             fields |= {"model_type": "mixtral", "num_local_experts": value["num_experts"], **value}
-        else:
-            raise SetupError(f"{key!r} in {PARAMS} isn't supported; try --config-format hf.")
-    return fields
+        elif key == "yarn" and isinstance(value, dict) and value.keys() <= {*_YARN_FIELDS, "apply_scale"}:
+            rope = {new: value[old] for old, new in _YARN_FIELDS.items() if old in value}
+            scale = {} if value.get("apply_scale", True) else {"attention_factor": 1.0}
+            fields["rope_scaling"] = {"rope_type": "yarn", **rope, **scale}
+        elif key == "quantization" and isinstance(value, dict) and value.get("qformat_weight") == "fp8_e4m3":
+            fields["quantization_config"] = {"quant_method": "fp8"}
+        elif key != "llama_4_scaling":
+            raise _unsupported(key)
+    return (
+        fields | _query_scaling(params["llama_4_scaling"], fields)
+        if params.get("llama_4_scaling")
+        else fields
+    )
+
+
+def _query_scaling(scaling: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields that make the model a Ministral 3, whose queries grow with each of YaRN's periods."""
+    rope, period = fields.get("rope_scaling", {}), "original_max_position_embeddings"
+    if (
+        not (isinstance(scaling, dict) and period in rope and scaling.get(period) == rope[period])
+        or "num_local_experts" in fields
+    ):
+        raise _unsupported("llama_4_scaling")
+    return {"model_type": "ministral3", "rope_scaling": rope | {"llama_4_scaling_beta": scaling.get("beta")}}
+
+
+def _unsupported(key: str) -> SetupError:
+    return SetupError(f"{key!r} in {PARAMS} isn't supported; try --config-format hf.")
 
 
 def _translate_name(name: str, rename: Rename) -> str | None:
@@ -93,10 +127,11 @@ class _ConsolidatedCheckpoint(Checkpoint):
 
     def read(self, name: str, *shape: int) -> Array:
         stored = super().read(name, *shape)
-        if not name.endswith((".q_proj.weight", ".k_proj.weight")):
+        # A quantized matrix may have a scale for each row.
+        if not re.search(r"\.[qk]_proj\.weight(_scale)?$", name) or stored.values.size == 1:
             return stored
         # Mistral stores the two rows of a RoPE pair side by side. Hugging Face has them half a head apart.
-        pairs = stored.values.reshape(-1, self._head_dim // 2, 2, shape[1])
+        pairs = stored.values.reshape(-1, self._head_dim // 2, 2, *shape[1:])
         return Array(stored.dtype, pairs.swapaxes(1, 2).reshape(shape))
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 
-from isoserve.processing.grammar.builder import GrammarBuilder
+from isoserve.processing.grammar.builder import GrammarBuilder, quote
 from isoserve.processing.parsers.scanner import SPACE, ParseError, ParseStep, Scanner, collect
 from isoserve.processing.parsers.tool_calls import NAME_PATTERN, Tool, ToolCallWriter
 
@@ -45,8 +45,8 @@ class ToolParser(ABC):
     def rule(self, grammar: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         """Return the grammar of all of a reply's calls, without the first start marker."""
 
-    def new_id(self) -> str:
-        """Return a random id for a tool call."""
+    def new_id(self, name: str, index: int) -> str:
+        """Return the id of a call to `name`. `index` counts the conversation's earlier calls."""
         return f"chatcmpl-tool-{secrets.token_hex(8)}"
 
 
@@ -58,6 +58,17 @@ def arguments_rule(grammar: GrammarBuilder, tool: Tool) -> str:
 def repeated(rule: str, separator: str, parallel: bool) -> str:
     """Return the grammar of one `rule`, or of several with separators if `parallel` is set."""
     return f"{rule} ({separator} {rule})*" if parallel else rule
+
+
+def listed(grammar: GrammarBuilder, items: Sequence[tuple[str, bool]], separator: str) -> str:
+    """Return the grammar of some rules in order, with separators. Each comes with whether it is required."""
+    # The rules are built from the last item backwards. `rest` matches the items that may follow a
+    # separator, and `first` matches the same items with no separator before the first one.
+    rest = first = '""'
+    for item, required in reversed(items):
+        first = grammar.rule(f"{item} {rest}" + ("" if required else f" | {first}"))
+        rest = grammar.rule(f"({quote(separator)} {item}){'' if required else '?'} {rest}")
+    return first
 
 
 def read_name(scanner: Scanner) -> ParseStep[str]:

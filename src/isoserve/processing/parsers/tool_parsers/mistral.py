@@ -45,5 +45,5 @@ class MistralToolParser(ToolParser):
         call = grammar.either([f"{quote(t.name)} {marker} {arguments_rule(grammar, t)}" for t in tools])
         return repeated(call, grammar.literal("[TOOL_CALLS]"), parallel)
 
-    def new_id(self) -> str:
+    def new_id(self, name: str, index: int) -> str:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

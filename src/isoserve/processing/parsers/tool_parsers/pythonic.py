@@ -1,4 +1,4 @@
-"""Tool calls written as a Python list of calls, as in Llama 3.2 and Llama 4."""
+"""Tool calls written as a Python list of calls, as in Llama 3.2, LFM2 and OLMo 3."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,13 @@ from isoserve.processing.grammar.builder import GrammarBuilder, quote
 from isoserve.processing.parsers.literals import encode_json, parse_literal
 from isoserve.processing.parsers.scanner import SPACE, ParseError, ParseStep, Scanner, collect
 from isoserve.processing.parsers.tool_calls import Tool, ToolCallWriter
-from isoserve.processing.parsers.tool_parsers.base import ToolParser, arguments_rule, read_name, repeated
+from isoserve.processing.parsers.tool_parsers.base import (
+    ToolParser,
+    arguments_rule,
+    listed,
+    read_name,
+    repeated,
+)
 
 
 class PythonicToolParser(ToolParser):
@@ -20,12 +26,16 @@ class PythonicToolParser(ToolParser):
     calls_may_follow_text = False
 
     def read(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:
+        yield from self._read_list(scanner, calls)
+        yield from scanner.take_while(SPACE)
+        if (yield from scanner.peek()):
+            raise ParseError
+        calls.close()
+
+    def _read_list(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:
         yield from scanner.expect("[")
         while True:
-            name = yield from read_name(scanner)
-            yield from scanner.expect("(")
-            calls.open(name)
-            yield from self._read_arguments(scanner, calls)
+            yield from self._read_call(scanner, calls)
             more = yield from scanner.skip(",")
             if (yield from scanner.skip("]")):
                 # Some models write each call in a list of its own.
@@ -33,10 +43,12 @@ class PythonicToolParser(ToolParser):
                     break
             elif not more:
                 raise ParseError
-        yield from scanner.take_while(SPACE)
-        if (yield from scanner.peek()):
-            raise ParseError
-        calls.close()
+
+    def _read_call(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:
+        name = yield from read_name(scanner)
+        yield from scanner.expect("(")
+        calls.open(name)
+        yield from self._read_arguments(scanner, calls)
 
     def _read_arguments(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:
         if (yield from scanner.skip("**")):
@@ -58,10 +70,12 @@ class PythonicToolParser(ToolParser):
         calls.arguments("{}" if separator == "{" else "}")
 
     def rule(self, grammar: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
-        call = grammar.either(
+        return repeated(self._call_rule(grammar, tools), '", "', parallel) + ' "]"'
+
+    def _call_rule(self, grammar: GrammarBuilder, tools: Sequence[Tool]) -> str:
+        return grammar.either(
             [f'{quote(t.name + "(")} {self._arguments_rule(grammar, t)} ")"' for t in tools]
         )
-        return repeated(call, '", "', parallel) + ' "]"'
 
     def _arguments_rule(self, grammar: GrammarBuilder, tool: Tool) -> str:
         if not tool.strict:
@@ -69,11 +83,45 @@ class PythonicToolParser(ToolParser):
         flat_parameters = tool.flat_parameters()
         if flat_parameters is None:
             return f'"**" {arguments_rule(grammar, tool)}'
-        # The rules are built from the last parameter backwards. `rest` matches the arguments that may
-        # follow a comma, and `first` matches the same arguments with no comma before the first one.
-        rest = first = '""'
-        for key, (schema, required) in reversed(flat_parameters.items()):
-            item = f"{quote(key + '=')} {grammar.json(schema)}"
-            first = grammar.rule(f"{item} {rest}" + ("" if required else f" | {first}"))
-            rest = grammar.rule(f'(", " {item}){"" if required else "?"} {rest}')
-        return first
+        items = [
+            (f"{quote(key + '=')} {grammar.json(schema)}", required)
+            for key, (schema, required) in flat_parameters.items()
+        ]
+        return listed(grammar, items, ", ")
+
+
+class Lfm2ToolParser(PythonicToolParser):
+    """Parses `<|tool_call_start|>[f(a=1), g()]<|tool_call_end|>`."""
+
+    start_markers = ("<|tool_call_start|>",)
+    other_markers = ("<|tool_call_end|>",)
+    calls_may_follow_text = True
+
+    def read(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:
+        yield from scanner.expect(*self.start_markers)
+        yield from self._read_list(scanner, calls)
+        calls.close()
+        yield from scanner.skip(*self.other_markers)
+
+    def rule(self, grammar: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        return f'"[" {super().rule(grammar, tools, parallel)} {grammar.literal(*self.other_markers)}'
+
+
+class Olmo3ToolParser(PythonicToolParser):
+    """Parses `<function_calls>f(a=1)</function_calls>`, with each call on a line of its own."""
+
+    start_markers = ("<function_calls>",)
+    other_markers = ("</function_calls>",)
+    calls_may_follow_text = True
+
+    def read(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:
+        yield from scanner.expect(*self.start_markers)
+        while True:
+            yield from self._read_call(scanner, calls)
+            if (yield from scanner.skip(*self.other_markers)) or not (yield from scanner.peek()):
+                break
+        calls.close()
+
+    def rule(self, grammar: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        calls = repeated(self._call_rule(grammar, tools), quote("\n"), parallel)
+        return f"{calls} {grammar.literal(*self.other_markers)}"

@@ -2,24 +2,22 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from isoserve.processing.grammar.builder import GrammarBuilder, quote
 from isoserve.processing.parsers.literals import encode_json
 from isoserve.processing.parsers.scanner import SPACE, ParseError, ParseStep, Scanner, collect
-from isoserve.processing.parsers.tool_calls import Tool, ToolCallWriter, has_only_keywords
+from isoserve.processing.parsers.tool_calls import Tool, ToolCallWriter
 from isoserve.processing.parsers.tool_parsers.base import arguments_rule, read_name
 from isoserve.processing.parsers.tool_parsers.hermes import HermesToolParser
 from isoserve.processing.parsers.tool_parsers.parameter_types import allowed_types, convert_value
 from isoserve.processing.parsers.tool_parsers.qwen3_parameters import read_parameters
+from isoserve.processing.parsers.tool_parsers.unquoted import stream_value, value_rule
 
 
 class Qwen3CoderToolParser(HermesToolParser):
     """Parses `<tool_call><function=N><parameter=K>V</parameter></function></tool_call>`.
 
-    The model writes strings without quotes and other values as JSON, so the tool's schema decides each
-    value's type. A grammar cannot constrain an unquoted string to a pattern or a length, so it makes the
-    model quote such strings. If a schema is more than a list of parameters, the grammar makes the model write
+    Strings have no quotes. If a schema is more than a list of parameters, the grammar makes the model write
     all the arguments as one JSON object.
     """
 
@@ -67,25 +65,15 @@ class Qwen3CoderToolParser(HermesToolParser):
 
     def _stream_parameters(self, scanner: Scanner, calls: ToolCallWriter, tool: Tool) -> ParseStep[None]:
         """Pass on the parameters as they arrive. A grammar guarantees that their tags are well formed."""
-        schemas, separator = calls.parameter_schemas(tool.name), "{"
+        separator = "{"
         while (yield from scanner.skip("<parameter=")):
             key = yield from collect(partial(scanner.until, (">",)))
             yield from scanner.expect(">")
             calls.arguments(f"{separator}{encode_json(key)}: ")
             separator = ", "
-            schema = schemas.get(key)
-            types = allowed_types(schema, tool.parameters)
             if (yield from scanner.has("\n")):
                 scanner.take(1)
-            ends = partial(scanner.until, ("\n</parameter>", "</parameter>"))
-            if tool.strict and not _is_unquoted(schema):
-                yield from scanner.value(calls.arguments)
-            elif tool.strict or types == {"string"}:
-                calls.arguments('"')
-                yield from ends(lambda text: calls.arguments(encode_json(text)[1:-1]))
-                calls.arguments('"')
-            else:
-                calls.arguments(encode_json(convert_value((yield from collect(ends)), types)))
+            yield from stream_value(scanner, calls, tool, key, ("\n</parameter>", "</parameter>"))
             yield from scanner.expect("</parameter>")
         calls.arguments("{}" if separator == "{" else "}")
 
@@ -103,24 +91,7 @@ class Qwen3CoderToolParser(HermesToolParser):
             return f'"\\n" {arguments_rule(grammar, tool)}'
         items = []
         for key, (schema, required) in flat_parameters.items():
-            if not _is_unquoted(schema):
-                value = f'{grammar.json(schema)} "\\n</parameter>"'
-            elif "enum" in schema:
-                value = grammar.either(quote(choice + "\n</parameter>") for choice in schema["enum"])
-            else:
-                value = text
+            value = value_rule(grammar, schema, "\n</parameter>", text)
             head = quote(f"\n<parameter={key}>\n")
             items.append(grammar.rule(f"{head} {value}") + ("" if required else "?"))
         return " ".join(items)
-
-
-def _is_unquoted(schema: Any) -> bool:
-    """Whether the grammar has the model write a value of this schema as a string without quotes."""
-    if (
-        not isinstance(schema, dict)
-        or schema.get("type") != "string"
-        or not has_only_keywords(schema, "type", "enum")
-    ):
-        return False
-    choices = schema.get("enum", [""])
-    return isinstance(choices, list) and all(isinstance(c, str) and "<" not in c for c in choices or [None])

@@ -1,0 +1,38 @@
+"""The tool call syntax of each model family, for a server that has tools turned on and no parser named."""
+
+_FAMILIES = {
+    "hermes": ("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "smollm3", "granitemoehybrid"),
+    "qwen3_coder": ("qwen3_5", "qwen3_5_moe", "nemotron_h"),
+    "llama3_json": ("llama",),
+    "mistral": ("mistral", "mixtral", "mistral3", "ministral", "ministral3"),
+    "pythonic": ("gemma3",),
+    "gemma4": ("gemma4",),
+    "deepseek_v31": ("deepseek_v3",),
+    "deepseek_v32": ("deepseek_v32",),
+    "kimi_k2": ("kimi_k2", "kimi_k25"),
+    "glm47": ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+    "minimax_m2": ("minimax_m2",),
+    "openai": ("gpt_oss",),
+    "lfm2": ("lfm2", "lfm2_moe"),
+    "phi4_mini_json": ("phi3",),
+    "granite": ("granite",),
+    "olmo3": ("olmo3",),
+}
+_PARSERS = {family: parser for parser, families in _FAMILIES.items() for family in families}
+# Some models of a family write another syntax, which their chat template then shows.
+_EXCEPTIONS = {
+    "hermes": ("<function=", "qwen3_coder"),
+    "llama3_json": ("<tool_call>", "hermes"),
+    "granite": ("</tool_call>", "hermes"),
+    "deepseek_v31": ("```json", "deepseek_v3"),
+    "glm47": ("</arg_key>\n", "glm45"),
+}
+
+
+def tool_parser_of(model_type: str, template: str) -> str | None:
+    """Return the value of `--tool-call-parser` for a model, or None if its family has no syntax for calls."""
+    parser = _PARSERS.get(model_type.removesuffix("_text"))
+    if parser in _EXCEPTIONS:
+        sign, other = _EXCEPTIONS[parser]
+        return other if sign in template else parser
+    return parser
