@@ -32,6 +32,10 @@ DEEPSEEK_V2_LITE = dict(
     num_hidden_layers=27, num_attention_heads=16, q_lora_rank=None, first_k_dense_replace=1,
     n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=1408,
 )  # fmt: skip
+GPT_OSS_20B = dict(
+    model_type="gpt_oss", vocab_size=201088, hidden_size=2880, intermediate_size=2880, num_hidden_layers=24,
+    num_attention_heads=64, num_key_value_heads=8, head_dim=64, num_local_experts=32, num_experts_per_tok=4,
+)  # fmt: skip
 
 
 def quantized(shape: dict[str, Any], method: str, **settings: Any) -> dict[str, Any]:
@@ -46,6 +50,8 @@ CASES = {
     "experts": QWEN3_30B_A3B,
     "experts-fp8": quantized(QWEN3_30B_A3B, "fp8", weight_block_size=[128, 128]),
     "latent-fp8": quantized(DEEPSEEK_V2_LITE, "fp8"),
+    "experts-mxfp4": quantized(GPT_OSS_20B, "mxfp4", modules_to_not_convert=["model.layers.*.self_attn"]),
+    "nvfp4": quantized(LLAMA_2_7B, "modelopt", quant_algo="NVFP4"),
 }
 
 
@@ -57,7 +63,8 @@ def config_of(folder: str, fields: dict[str, Any]) -> Config:
 def share_read(folder: str, fields: dict[str, Any]) -> float:
     """Of the weights, by a step of one token: it skips the embedding and the experts that aren't chosen."""
     chosen = fields.get("num_experts_per_tok")
-    read = fields | {"tie_word_embeddings": True, "num_experts": chosen, "n_routed_experts": chosen}
+    counts = dict.fromkeys(("num_experts", "n_routed_experts", "num_local_experts"), chosen)
+    read = fields | {"tie_word_embeddings": True} | counts
     sizes = []
     for each in (read, fields):
         sizes.append(ModelSource(folder, None, {}, config_of(folder, each)).estimate_memory().bytes)

@@ -37,21 +37,26 @@ ACCEPTED = [
     "--trust-remote-code --async-scheduling --kv-cache-dtype fp8 -tp 1"),
     ("gpt-oss-20b", ""),
     ("gpt-oss-20b", "--tensor-parallel-size=8 --attention-backend ROCM_AITER_UNIFIED_ATTN --block-size=64 "
-     "-cc.pass_config.fuse_rope_kvcache=True -cc.use_inductor_graph_partition=True --gpu-memory-utilization 0.95"),
+     "-cc.pass_config.fuse_rope_kvcache=True -cc.use_inductor_graph_partition=True "
+     "--gpu-memory-utilization 0.95"),
     ("gpt-oss-20b", "--tensor_parallel_size 8 --max-model-len 131072 --max-num-batched-tokens 10240 "
      "--max-num-seqs 128 --gpu-memory-utilization 0.85 --no-enable-prefix-caching"),
     ("Qwen3-Next-80B-A3B-Instruct",
-    "--tensor-parallel-size 4 --served-model-name qwen3-next --enable-prefix-caching"),
-    ("Qwen3-Next-80B-A3B-Instruct", "--tokenizer-mode auto --gpu-memory-utilization 0.8 --tensor-parallel-size 4 "
+    "--tensor-parallel-size 4 --served-model-name qwen3-next "
+     "--enable-prefix-caching"),
+    ("Qwen3-Next-80B-A3B-Instruct",
+     "--tokenizer-mode auto --gpu-memory-utilization 0.8 --tensor-parallel-size 4 "
      """--speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}' """
      "--no-enable-chunked-prefill"),
     ("Qwen3.5-35B-A3B", "--tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3"),
     ("Qwen3.5-122B-A10B-FP8", "-dp 8 --enable-expert-parallel --mm-encoder-tp-mode data "
      "--mm-processor-cache-type shm --reasoning-parser qwen3 --enable-prefix-caching"),
-    ("Qwen3.5-122B-A10B-NVFP4", "-dp 4 --enable-expert-parallel --language-model-only --reasoning-parser qwen3 "
+    ("Qwen3.5-122B-A10B-NVFP4", "-dp 4 --enable-expert-parallel --language-model-only "
+     "--reasoning-parser qwen3 "
      "--enable-prefix-caching"),
     ("Kimi-K2.5",
-    f"-tp 8 --mm-encoder-tp-mode data {AUTO} kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code"),
+    f"-tp 8 --mm-encoder-tp-mode data {AUTO} kimi_k2 --reasoning-parser kimi_k2 "
+     "--trust-remote-code"),
 ]  # fmt: skip
 REFUSED = [
     ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", f"--max-num-seqs 8 --max-model-len 262144 {AUTO} qwen3_coder "

@@ -12,7 +12,7 @@ import pytest
 from support.faults import PLANTED, RESTARTS, RUNNING, hanging_starts, holding_replies, interrupted_stream
 from support.harness import EXACT, Server, bits, gone, wait_for
 from support.planted import sitecustomize as faults
-from support.toy_families import write_adapter
+from support.toy_families import write_adapter, write_family
 from support.toys import toy_weights, write_toy
 
 NAN_TOKEN = 700
@@ -51,6 +51,18 @@ def test_a_stream_outlives_a_killed_or_hung_engine(server, signal_number):
         assert [value for part in parts for value in part["logprobs"][key]] == values
     assert gone(engine) and server.http.get("/health").status_code == 200
     assert server.metric(RESTARTS) == before + 1
+
+
+def test_a_hybrid_model_rebuilds_its_state_after_a_crash(tmp_path):
+    model = write_family(tmp_path, "qwen3_5")
+    fields = {"prompt": [7] * 40, "max_tokens": 100, "temperature": 1, "seed": 7, "ignore_eos": True}
+    fields |= {"logprobs": 0, "return_tokens_as_token_ids": True}
+    with Server(model, "--skip-tokenizer-init", env=PLANTED) as server:
+        cold, engine = server.cold(**fields), server.engine()
+        parts = interrupted_stream(server, engine.kill, **fields)
+        assert server.metric(RESTARTS) == 1
+    for key in ("tokens", "token_logprobs"):
+        assert [value for part in parts for value in part["logprobs"][key]] == cold["logprobs"][key]
 
 
 @pytest.mark.parametrize("token", [faults.DIES, faults.DIES_DECODING])

@@ -330,6 +330,21 @@ def test_mistrals_own_layout_gives_the_same_bits(cases, tmp_path, family):
     assert error(write_consolidated(tmp_path, case.config, interleave=False), case.expected) > 10 * TOLERANCE
 
 
+def test_ministral_3_in_mistrals_layout_has_yarn_and_scaled_queries(tmp_path):
+    period = {"original_max_position_embeddings": 16}
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4, "mscale": 1, "mscale_all_dim": 1} | period
+    config = FAMILIES["mistral"] | {"sliding_window": None}
+    changes = {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "rms_norm_eps": 1e-5}
+    changes["rope_parameters"] = rope | {"llama_4_scaling_beta": 0.4}
+    expected = scores(write_toy(tmp_path / "hf", config | changes, family_weights(config)))
+    yarn = {"factor": 4, "apply_scale": False, "beta": 32, "alpha": 1} | period
+    for beta in (0.4, 0.1):
+        folder = write_consolidated(
+            tmp_path, config, yarn=yarn, llama_4_scaling={"beta": beta} | period, max_seq_len=4096
+        )
+        assert np.array_equal(scores(folder), expected) == (beta == 0.4)
+
+
 def test_mistrals_layout_is_preferred_unless_a_flag_or_a_missing_file_rules_it_out(cases, tmp_path):
     case = cases("mistral")
     other = scores(write_family(tmp_path, "mistral", seed=1, rope_theta=500.0))
@@ -349,8 +364,8 @@ def test_mistrals_layout_is_preferred_unless_a_flag_or_a_missing_file_rules_it_o
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"yarn": {"factor": 16}}, "'yarn' in params.json"),
-        ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "'quantization' in params.json"),
+        ({"yarn": {"factor": 16, "gamma": 1}}, "'yarn' in params.json"),
+        ({"quantization": {"qformat_weight": "int4"}}, "'quantization' in params.json"),
         (
             {"moe": {"num_experts": 5, "num_experts_per_tok": 2, "num_shared_experts": 1}},
             "'moe' in params.json",
