@@ -49,10 +49,13 @@ class Comparison:
             name: {workload: statistics.median(rounds) for workload, rounds in rates.items()}
             for name, rates in self._rates.items()
         }
+        # The limits count the work of a dense Llama.
+        if self._config["model_type"] == "llama":
+            medians["limit"] = limits.ceilings(self._config, machine)
         return {
             "machine": machine,
             "seconds_to_first_token": self._launch_seconds,
-            "median": medians | {"limit": limits.ceilings(self._config, machine)},
+            "median": medians,
             "rounds": self._rates,
         }
 
