@@ -49,7 +49,8 @@ void Program::check_padded(Tensor output) const {
   require(first % kGroup == 0 && (end % kGroup == 0 || end == all.width), "the output is not whole groups of columns");
 }
 
-void Program::embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output) {
+void Program::embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output,
+                    std::vector<float> token_types) {
   require(!table || (!table->gated() && table->order.empty() && table->inputs == output.width),
           "the table doesn't fit its output");
   require(!table || table->format != Format::kHadamard, "an embedding table can't be in the hadamard format");
@@ -57,14 +58,19 @@ void Program::embed(const Matrix* table, int first, int vocabulary, float scale,
           "the vocabulary is out of range, or differs from the last");
   require(first >= 0 && (table ? table->outputs : 0) <= vocabulary - first, "the table doesn't fit the vocabulary");
   check_padded(output);
-  vocabulary_ = vocabulary;
+  size_t num_types = std::max<size_t>(1, token_types.size() / std::max(1, output.width));
+  require(token_types.empty() || (token_types.size() == num_types * output.width && num_types * vocabulary <= kWidest),
+          "the token types don't fit their output");
+  vocabulary_ = int(vocabulary * num_types);
   operations_.push_back([=, this] {
     device_.pool.run(int(batch_.rows.size()), [&](int r, int) {
       float* out = output.row(r);
-      int index = batch_.rows[r].tokens[batch_.rows[r].position] - first;
+      int token = batch_.rows[r].tokens[batch_.rows[r].position], index = token % vocabulary - first;
       if (!table || index < 0 || index >= table->outputs) return void(std::fill_n(out, output.width, 0.0f));
       copy_output(*table, index, out);
       for (int k = 0; scale != 1 && k < output.width; ++k) out[k] *= scale;
+      for (int k = 0; !token_types.empty() && k < output.width; ++k)
+        out[k] += token_types[size_t(token / vocabulary) * output.width + k];
     });
   });
 }
@@ -213,6 +219,21 @@ void Program::attention(Attention op, int window, bool logits_rows_only) {
   });
 }
 
+void Program::encoder_attention(EncoderAttention op) {
+  const Heads& heads = op.heads;
+  check_own({heads.queries, heads.keys, heads.values, heads.cos_sin, op.output});
+  int width = op.output.width;
+  require(heads.count > 0 && width > 0 && width % heads.count == 0 && heads.queries.width == width &&
+              heads.keys.width == width && heads.values.width == width && heads.cos_sin.width % 2 == 0 &&
+              heads.cos_sin.width <= width / heads.count && op.reach >= 0 && op.reach <= kWidest &&
+              (op.biases.empty() || op.biases.size() % (2 * size_t(heads.count)) == size_t(heads.count)),
+          "the encoder's attention doesn't fit its tensors");
+  takes_whole_inputs_ = true;
+  operations_.push_back([=, this] { op.run(device_, batch_); });
+}
+
+void Program::return_rows(Tensor rows) { check_own({rows}), result_ = rows; }
+
 void Program::indexer(Indexer op) {
   const Attention& scores = op.scores;
   const Cache& cache = *scores.cache;
@@ -306,6 +327,7 @@ void Program::expand(std::span<const Span> spans) {
                 size_t(start) + count <= std::min(slots_->max_tokens, slots_->max_pages * kPageTokens) &&
                 int64_t(start) + count <= max_length_ && batch_.rows.size() + count <= size_t(max_rows_),
             "the span doesn't fit");
+    require(!start || !takes_whole_inputs_, "an encoder's input must be whole");
     const int32_t *tokens = slots_->tokens + slot * slots_->max_tokens,
                   *page_tables = slots_->page_tables + slot * slots_->num_tables * slots_->max_pages;
     require(all_below(vocabulary_, tokens + start, tokens + start + count), "a token is out of range");

@@ -8,6 +8,7 @@
 #include <span>
 #include <tuple>
 
+#include "encoder_attention.h"
 #include "experts.h"
 #include "indexer.h"
 #include "recurrence.h"
@@ -31,8 +32,10 @@ class Program {
 
   // Allocates a tensor that lives as long as the program.
   Tensor tensor(int width);
-  // The table, if this rank has any of it, starts at token `first`. Other tokens give zeros.
-  void embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output);
+  // The table, if this rank has any of it, starts at token `first`. Other tokens give zeros. With a table of
+  // `token_types`, a token's id is its word plus `vocabulary` times its type, and that type's row is added.
+  void embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output,
+             std::vector<float> token_types);
   void rope_cos_sin(std::vector<float> frequencies, float scale, Tensor output);
   void linear(const Matrix& matrix, Tensor input, Tensor output, Tensor residual, Norm norm, bool logits_rows_only);
   // Cuts both tensors into a slice for each matrix, which reads the start of its own.
@@ -44,6 +47,7 @@ class Program {
   void embed_positions(std::vector<float> table, int period, Tensor output);
   void experts(Experts op, bool logits_rows_only);
   void attention(Attention op, int window, bool logits_rows_only);
+  void encoder_attention(EncoderAttention op);
   void indexer(Indexer op);
   void recurrence(Recurrence op, int num_states);
   void join_pieces(JoinPieces op, bool logits_rows_only);
@@ -52,6 +56,9 @@ class Program {
   // Computes logits for a few rows at a time, and samples from them. A rank that doesn't choose tokens only
   // sends its columns of the logits. A `logit_cap` other than 0 bounds them softly.
   void sample(const Matrix* head, int first, Tensor input, Norm norm, Gather gather, bool chooses, float logit_cap);
+  // Ends the pass without sampling. After each step, `result` has a row of this tensor for each logits row.
+  void return_rows(Tensor rows);
+  std::pair<Tensor, int> result() const { return {result_, result_.data ? batch_.count(true) : 0}; }
 
   // Runs one step, and returns a choice for each logits row.
   const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans);
@@ -71,7 +78,8 @@ class Program {
 
   Device& device_;
   int max_rows_, pages_ = std::numeric_limits<int>::max(), vocabulary_ = 0;
-  bool chooses_ = false;
+  bool chooses_ = false, takes_whole_inputs_ = false;
+  Tensor result_;
   std::deque<Mapping> buffers_;
   std::vector<Tensor> tensors_;
   const Matrix* first_ = nullptr;

@@ -67,6 +67,22 @@ void add_recurrence(Recording& self, nb::ndarray<float, nb::ndim<2>, nb::c_conti
   self.recurrence(std::move(op), int(states.shape(0)));
 }
 
+void add_encoder_attention(Recording& self, int count, Tensor queries, Tensor keys, Tensor values, Tensor cos_sin,
+                           float scale, int reach, const MaybeArray<1>& biases, Tensor output) {
+  Heads heads = {count, queries, keys, values, {}, cos_sin, {}, {}, false};
+  self.encoder_attention({heads, scale, reach, to_vector<float>(biases), output});
+}
+
+// Returns a copy of the rows that the last step returned, end to end, and their width.
+nb::tuple result_bytes(const Recording& self) {
+  auto [rows, count] = self.result();
+  nb::bytearray bytes;
+  bytes.resize(sizeof(float) * count * rows.width);
+  for (int r = 0; r < count; ++r)
+    std::copy_n(rows.row(r), rows.width, static_cast<float*>(bytes.data()) + size_t(r) * rows.width);
+  return nb::make_tuple(bytes, rows.width);
+}
+
 // Returns the tokens, and by index the (ids, values, ranks) of the rows that asked for logprobs.
 nb::tuple run(Recording& program, const Slots& slots, const std::vector<std::tuple<int, int, int, int>>& tuples,
               const std::vector<const Factors*>& adapters) {
@@ -103,10 +119,11 @@ void bind_program(nb::module_& m) {
       .def("tensor", &Program::tensor)
       .def(
           "embed",
-          [](Recording& self, const Matrix* table, int first, int vocabulary, float scale, Tensor output) {
-            self.hold(table), self.embed(table, first, vocabulary, scale, output);
+          [](Recording& self, const Matrix* table, int first, int vocabulary, float scale, Tensor output,
+             const MaybeArray<1>& token_types) {
+            self.hold(table), self.embed(table, first, vocabulary, scale, output, to_vector<float>(token_types));
           },
-          "table"_a.none(), "first"_a, "vocabulary"_a, "scale"_a, "output"_a)
+          "table"_a.none(), "first"_a, "vocabulary"_a, "scale"_a, "output"_a, "token_types"_a.none() = nb::none())
       .def("rope_cos_sin", &Program::rope_cos_sin)
       .def(
           "linear",
@@ -141,6 +158,10 @@ void bind_program(nb::module_& m) {
            "residual"_a, "norm"_a.none(), "hidden_width"_a, "first_hidden"_a, "gather"_a, "logits_rows_only"_a)
       .def("attention", add_attention, "cache"_a, "spec"_a, "count"_a, "queries"_a, "keys"_a, "values"_a, "absorbed"_a,
            "cos_sin"_a, "output"_a, "logits_rows_only"_a, "mask"_a = Tensor{})
+      .def("encoder_attention", add_encoder_attention, "count"_a, "queries"_a, "keys"_a, "values"_a, "cos_sin"_a,
+           "scale"_a, "reach"_a, "biases"_a.none(), "output"_a)
+      .def("return_rows", &Program::return_rows)
+      .def("result", result_bytes)
       .def("indexer", add_indexer)
       .def("recurrence", add_recurrence, "states"_a.noconvert(), "layer"_a, "rule"_a, "inputs"_a, "output"_a,
            nb::keep_alive<1, 2>())

@@ -12,6 +12,17 @@ if TYPE_CHECKING:
     from isoserve.llm import LLM, TextPrompt, TokensPrompt
     from isoserve.lora.request import LoRARequest
     from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
+    from isoserve.pooling_outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from isoserve.pooling_params import PoolingParams
     from isoserve.sampling_params import (
         GuidedDecodingParams,
         RepetitionDetectionParams,
@@ -23,15 +34,24 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RankError",
     "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "SetupError",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -47,6 +67,8 @@ def __getattr__(name: str) -> Any:
             "sampling_params",
             "lora.request",
             "outputs",
+            "pooling_params",
+            "pooling_outputs",
             "llm",
             "distributed.worker_group",
         ):

@@ -1,54 +1,62 @@
-"""Generation inside the caller's process."""
+"""Generation and pooling inside the caller's process."""
 
 import itertools
-import numbers
 import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NoReturn, NotRequired, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from isoserve.bounds import check_integer
 from isoserve.config import Config, ServerConfig
 from isoserve.config.resolve import resolve
 from isoserve.errors import RequestError, SetupError, naming_prompt
+from isoserve.llm_arguments import (
+    Adapters,
+    Message,
+    Params,
+    PoolingChoices,
+    Priorities,
+    PromptType,
+    T,
+    as_list,
+    checked_pooling_params,
+    input_options,
+    one_each,
+    unpack,
+)
+from isoserve.llm_arguments import TextPrompt as TextPrompt
+from isoserve.llm_arguments import TokensPrompt as TokensPrompt
 from isoserve.lora.request import LoRARequest
 from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
+from isoserve.pooling_outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from isoserve.pooling_params import PoolingParams
 from isoserve.processing.model_text import ModelText
+from isoserve.processing.pooling import PoolingProcessor, values_of
 from isoserve.processing.processor import Processor, Prompt
 from isoserve.processing.repeats import Repeats
 from isoserve.processing.reply import Reply, logprob_entries
 from isoserve.processing.tokenization_options import TokenizationOptions
 from isoserve.processing.tokenizer.loading import load_hf_tokenizer
-from isoserve.request import Logprobs, Sampling
+from isoserve.request import Logprobs, PoolingTask, Sampling
 from isoserve.sampling_params import SamplingParams
 from isoserve.weights.lora import locate_adapter
 
-
-class TextPrompt(TypedDict):
-    """A prompt as text, with an optional salt for the prefix cache."""
-
-    prompt: str
-    cache_salt: NotRequired[str]
-
-
-class TokensPrompt(TypedDict):
-    """A prompt as token ids, with an optional salt for the prefix cache."""
-
-    prompt_token_ids: list[int]
-    cache_salt: NotRequired[str]
-
-
-PromptType = str | TextPrompt | TokensPrompt | list[int]
-Params = SamplingParams | Sequence[SamplingParams] | None
-Adapters = LoRARequest | Sequence[LoRARequest | None] | None
-Priorities = int | Sequence[int] | None
-Message = Mapping[str, Any]
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
 @dataclass
@@ -137,13 +145,8 @@ class LLM:
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise RequestError("Pass either prompts or prompt_token_ids.", "prompts")
-        given: Any = prompt_token_ids if prompts is None else prompts
-        single = isinstance(given, str | Mapping)
-        if not single:
-            given = list(given)
-            single = bool(given) and isinstance(given[0], numbers.Integral)
         return self._complete(
-            [given] if single else given,
+            as_list(prompt_token_ids if prompts is None else prompts),
             sampling_params,
             tokenization_kwargs,
             use_tqdm,
@@ -169,6 +172,7 @@ class LLM:
         priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        self._processor.require_generation()
         if chat_template_content_format not in ("auto", "string", "openai"):
             raise RequestError("chat_template_content_format must be auto, string or openai.")
         many = bool(messages) and isinstance(messages[0], list | tuple)
@@ -202,8 +206,92 @@ class LLM:
                 output.repeats_message = repeats.find(output.text)
         return results
 
-    def embed(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise RequestError("isoserve doesn't compute embeddings; use generate or chat.")
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: PoolingChoices = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Run each input through a model that pools. The task defaults to the model's first."""
+        sources, replies = as_list(prompts), []
+        options = input_options(truncate_prompt_tokens, tokenization_kwargs)
+        with _naming_keywords():
+            all_params = one_each("pooling_params", pooling_params, len(sources))
+            for index, (source, params) in enumerate(zip(sources, all_params, strict=True)):
+                content, salt = unpack(source)
+                processor = PoolingProcessor(self._processor, replace(options, cache_salt=salt))
+                replies.append(
+                    processor.reply(
+                        index, content, processor.pooling(pooling_task, checked_pooling_params(params))
+                    )
+                )
+        adapters = self._adapters_for(lora_request, len(replies))
+        self._run_with_adapters([[reply] for reply in replies], adapters, use_tqdm)
+        return [
+            self._pooled(PoolingRequestOutput, PoolingOutput(values_of(each).copy()), each)
+            for each in replies
+        ]
+
+    def embed(
+        self, prompts: PromptType | Sequence[PromptType], **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        """Return a vector for each input. `options` are those of `encode`."""
+        return [
+            EmbeddingRequestOutput(**_fields(each, EmbeddingOutput))
+            for each in self.encode(prompts, pooling_task="embed", **options)
+        ]
+
+    def classify(
+        self, prompts: PromptType | Sequence[PromptType], **options: Any
+    ) -> list[ClassificationRequestOutput]:
+        """Return each label's probability for each input. `options` are those of `encode`."""
+        return [
+            ClassificationRequestOutput(**_fields(each, ClassificationOutput))
+            for each in self.encode(prompts, pooling_task="classify", **options)
+        ]
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score one query against each document, or each query against the document at its index."""
+        with _naming_keywords():
+            processor = PoolingProcessor(
+                self._processor, input_options(truncate_prompt_tokens, tokenization_kwargs)
+            )
+            scoring = processor.scoring(
+                as_list(data_1), as_list(data_2), checked_pooling_params(pooling_params)
+            )
+        self._run_with_adapters([scoring.replies], self._adapters_for(lora_request, 1), use_tqdm)
+        return [
+            self._pooled(ScoringRequestOutput, ScoringOutput(score), *pair)
+            for score, pair in zip(scoring.scores(), scoring.pairs, strict=True)
+        ]
+
+    def _pooled(self, kind: Callable[..., T], output: object, *replies: Reply) -> T:
+        size = self._processor.info.vocab_size
+        return kind(
+            request_id=str(next(self._request_ids)),
+            outputs=output,
+            # The engine's ids also carry each token's type.
+            prompt_token_ids=[token % size for reply in replies for token in reply.request.prompt],
+            num_cached_tokens=sum(reply.cached_tokens for reply in replies),
+            finished=True,
+            system_fingerprint=self._processor.fingerprint(replies[0].request.adapter),
+        )
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as a transformers object."""
@@ -237,20 +325,17 @@ class LLM:
         variables: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Run the prompts in `sources`. If they are rendered chats, `chats` has the messages of each."""
+        self._processor.require_generation()
         tokenization = TokenizationOptions.read(tokenization_kwargs)
         # A chat template writes the start token itself.
         add_special_tokens = (
             not chats if tokenization.add_special_tokens is None else tokenization.add_special_tokens
         )
-        adapters = _one_each("lora_request", lora_request or None, len(sources))
-        if not all(isinstance(adapter, LoRARequest | None) for adapter in adapters):
-            raise RequestError("lora_request must be LoRARequest objects.", "lora_request")
-        if any(adapters) and not self._config.enable_lora:
-            raise RequestError("lora_request needs LLM(enable_lora=True).", "lora_request")
+        adapters = self._adapters_for(lora_request, len(sources))
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
-        all_params = _one_each("sampling_params", sampling_params, len(sources))
-        priorities = _one_each("priority", 0 if priority is None else priority, len(sources))
+        all_params = one_each("sampling_params", sampling_params, len(sources))
+        priorities = one_each("priority", 0 if priority is None else priority, len(sources))
 
         # Everything is checked before anything runs.
         checked: dict[int, tuple[SamplingParams, Sampling]] = {}
@@ -270,7 +355,7 @@ class LLM:
                 sampling = self._processor.with_history_penalty(sampling, params, *chats[index])
             elif params.history_penalty not in (0, self._processor.defaults.get("history_penalty")):
                 raise RequestError("history_penalty needs messages; use chat.", "history_penalty")
-            content, salt = _unpack(source)
+            content, salt = unpack(source)
             with naming_prompt(index, len(sources)):
                 prompt = self._processor.prompt(
                     content, params, add_special_tokens, tokenization.truncation_side
@@ -279,14 +364,28 @@ class LLM:
                     prompt, params, sampling, own_priority, salt, variables=variables
                 )
             planned.append((prompt, params, replies))
+        self._run_with_adapters([replies for _, _, replies in planned], adapters, show_progress)
+        return [self._result(*plan, adapter) for plan, adapter in zip(planned, adapters, strict=True)]
+
+    def _adapters_for(self, lora_request: Adapters, count: int) -> Sequence[LoRARequest | None]:
+        adapters = one_each("lora_request", lora_request or None, count)
+        if not all(isinstance(adapter, LoRARequest | None) for adapter in adapters):
+            raise RequestError("lora_request must be LoRARequest objects.", "lora_request")
+        if any(adapters) and not self._config.enable_lora:
+            raise RequestError("lora_request needs LLM(enable_lora=True).", "lora_request")
+        return adapters
+
+    def _run_with_adapters(
+        self, groups: Sequence[list[Reply]], adapters: Sequence[LoRARequest | None], show_progress: bool
+    ) -> None:
+        """Run each group of replies under the adapter at its index."""
         with self._lock:
             digests = self._load_adapters(os.fspath(each.lora_path) for each in adapters if each)
-            for (_, _, replies), adapter in zip(planned, adapters, strict=True):
+            for replies, adapter in zip(groups, adapters, strict=True):
                 if adapter:
                     for reply in replies:
                         reply.use_adapter(digests[os.fspath(adapter.lora_path)])
-            self._run([reply for _, _, replies in planned for reply in replies], show_progress)
-        return [self._result(*plan, adapter) for plan, adapter in zip(planned, adapters, strict=True)]
+            self._run([reply for replies in groups for reply in replies], show_progress)
 
     def _load_adapters(self, paths: Iterable[str]) -> dict[str, str]:
         """Load what each path holds now, unload the last call's adapters, and return each path's digest."""
@@ -303,20 +402,15 @@ class LLM:
         return digests
 
     def _run(self, replies: list[Reply], show_progress: bool) -> None:
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
         engine = self._engine
         if not self._sent_vocabulary and any(reply.request.sampling.grammar for reply in replies):
             engine.set_vocabulary(self._processor.vocabulary())
             self._sent_vocabulary = True
         running = {next(self._engine_ids): reply for reply in replies}
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"))
-        bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
-        task = bar.add_task("Generating", total=len(replies), rate="")
+        bar = _progress_bar(len(replies)) if show_progress else None
         start, tokens = time.monotonic(), 0
         try:
-            if show_progress:
+            if bar:
                 bar.start()
             for request_id, reply in running.items():
                 # One call is one group, so its prompts start in order and equal grammars are compiled once.
@@ -325,20 +419,20 @@ class LLM:
                 for output in engine.step().outputs:
                     reply = running[output.id]
                     reply.add(output)
-                    tokens += len(output.token_ids)
+                    tokens += len(reply.request.prompt if output.pooled else output.token_ids)
                     if reply.finish_reason == "error":
                         raise RuntimeError(reply.error)
                     if reply.finish_reason:
                         engine.abort(output.id)
                         del running[output.id]
-                if show_progress:
+                if bar:
                     rate = f"{tokens / (time.monotonic() - start):.0f} tokens/s"
-                    bar.update(task, completed=len(replies) - len(running), rate=rate)
+                    bar.update(bar.task_ids[0], completed=len(replies) - len(running), rate=rate)
         finally:
             # After an error or Ctrl-C, the next call starts clean.
             if running:
                 engine.clear()
-            if show_progress:
+            if bar:
                 bar.stop()
 
     def _result(
@@ -387,21 +481,18 @@ class LLM:
         )
 
 
-def _one_each(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:
-    if not isinstance(value, Sequence):
-        return [value] * count
-    if len(value) != count:
-        raise RequestError(f"{name} has {len(value)} items for {count} prompts; pass one for each.", name)
-    return value
+def _fields(
+    result: PoolingRequestOutput[PoolingOutput], kind: Callable[[list[float]], object]
+) -> dict[str, Any]:
+    """Return a result's fields, with its numbers as a list in an output of this kind."""
+    return vars(result) | {"outputs": kind(result.outputs.data.tolist())}
 
 
-def _unpack(source: Any) -> tuple[Any, Any]:
-    """Return a prompt's text or tokens, and its cache salt."""
-    if not isinstance(source, Mapping):
-        return source, None
-    given = {key: value for key, value in source.items() if value is not None}
-    if others := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-        raise RequestError(
-            f"A prompt can't have {', '.join(sorted(map(repr, others)))}; leave it out.", "prompts"
-        )
-    return given.get("prompt_token_ids", given.get("prompt")), given.get("cache_salt")
+def _progress_bar(total: int) -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"))
+    bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+    bar.add_task("Generating", total=total, rate="")
+    return bar

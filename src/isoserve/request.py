@@ -48,6 +48,21 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprob_token_ids: tuple[int, ...] = ()
 
 
+PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
+PoolingMode = Literal["cls", "last", "mean", "mean_sqrt_len", "max", "all"]
+"""How an input's rows become one. With `all` they don't, and each gives a result."""
+
+
+class Pooling(msgspec.Struct, frozen=True, kw_only=True):
+    """How to turn an input's rows into its result, with every default resolved."""
+
+    mode: PoolingMode
+    # How many of an embedding's first values to keep, or None for all.
+    dimensions: int | None = None
+    # Whether an embedding is scaled to a length of 1, and whether logits become probabilities.
+    use_activation: bool = True
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One sequence to continue. A request for `n` choices becomes `n` of these."""
 
@@ -65,6 +80,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The choices of one client request have the same number. They get one request's share of the engine, and
     # one compilation of their grammar. None is a request on its own.
     group: int | None = None
+    # Every request to a model that pools has this, and a `max_tokens` of 0.
+    pooling: Pooling | None = None
 
 
 class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
@@ -101,6 +118,8 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     queued_seconds: float | None = None
     # Whether the error is the request's own fault, so that trying again can't help.
     refused: bool = False
+    # The result of a request that pools, as little-endian float32.
+    pooled: bytes = b""
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -137,6 +156,28 @@ class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
     state_bytes: int = 0
 
 
+class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the front end must know of a model that pools."""
+
+    # The first is the default.
+    tasks: tuple[PoolingTask, ...]
+    # The number of values in a vector, or of labels.
+    width: int
+    # Only a classifier has these.
+    labels: tuple[str, ...]
+    # The defaults for `Pooling`.
+    mode: PoolingMode
+    use_activation: bool
+    dimensions: int | None
+    # Whether the start of a vector is a vector too, and at which sizes if not at all.
+    is_matryoshka: bool
+    matryoshka_dimensions: tuple[int, ...]
+    is_encoder: bool
+    # The engine takes a token of type `t` as its id plus `t` times the vocabulary's size.
+    num_token_types: int
+    lowercases: bool
+
+
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Describes an engine that has started: its model, its arithmetic and its resources."""
 
@@ -159,5 +200,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     state_bytes: int = 0
     max_num_seqs: int = 0
     ranks: tuple[RankInfo, ...] = ()
+    # None for a model that generates.
+    pooling: PoolingInfo | None = None
     # Where the model and any draft model were found, by their names. See `Config.folders`.
     folders: dict[str, bytes] = {}

@@ -5,17 +5,42 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from isoserve import LLM, CompletionOutput, RequestOutput, SamplingParams, TextPrompt, TokensPrompt
+    from isoserve import (
+        LLM,
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingParams,
+        PoolingRequestOutput,
+        RequestOutput,
+        SamplingParams,
+        ScoringOutput,
+        ScoringRequestOutput,
+        TextPrompt,
+        TokensPrompt,
+    )
     from vllm.engine.arg_utils import EngineArgs
 
 __version__ = "0.32.0+isoserve"
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
 ]

@@ -79,6 +79,9 @@ class Program(Protocol):
         A row inside a prompt gives the prompt's next token.
         """
 
+    def rows(self) -> NDArray[np.float32]:
+        """For a pass that ends in `return_rows`, return the last step's rows. `run` then gives no tokens."""
+
     def read_pages(self, pages: list[int]) -> bytes:
         """Return a copy of these pages of the cache, in the back end's own arrangement.
 

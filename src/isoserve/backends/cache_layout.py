@@ -125,6 +125,10 @@ class CacheLayout:
         for layer, spec in enumerate(specs):
             if isinstance(spec, PagedSpec):
                 layers_by_spec[spec].append(layer)
+        # The scheduler counts tokens in pages, so an encoder, which keeps nothing, gets the smallest there
+        # are.
+        if not layers_by_spec:
+            layers_by_spec[AttentionSpec(1, 2)].append(0)
         layers_per_page = _layers_per_page({spec: len(each) for spec, each in layers_by_spec.items()}, dtype)
 
         self.groups: list[CacheGroup] = []

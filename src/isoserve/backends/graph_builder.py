@@ -84,6 +84,15 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class EncoderAttention:
+    """The settings of one encoder layer's attention, with the biases of this rank's heads."""
+
+    scale: float
+    reach: int
+    biases: NDArray[np.float32] | None
+
+
+@dataclass(frozen=True)
 class Recurrence:
     """One layer's recurrence over this rank's heads."""
 
@@ -145,7 +154,9 @@ class GraphBuilder(Protocol):
         self, collective: Collective, source: Any, target: Any, logits_rows_only: bool
     ) -> None: ...
 
-    def embed(self, table: ShardedLinear, scale: float, out: Any) -> None: ...
+    def embed(
+        self, table: ShardedLinear, scale: float, token_types: NDArray[np.float32] | None, out: Any
+    ) -> None: ...
 
     def embed_positions(self, table: NDArray[np.float32], period: int, out: Any) -> None: ...
 
@@ -194,6 +205,10 @@ class GraphBuilder(Protocol):
 
     def attention(self, spec: Attention, heads: Heads, out: Any, logits_rows_only: bool) -> None:
         """If ranks divide the cache by stripe, `out` gets pieces, which `join_pieces` then merges."""
+
+    def encoder_attention(self, spec: EncoderAttention, heads: Heads, out: Any) -> None: ...
+
+    def return_rows(self, x: Any) -> None: ...
 
     def join_pieces(self, spec: Attention, pieces: Any, out: Any, logits_rows_only: bool) -> None: ...
 

@@ -83,8 +83,14 @@ class Operations(Protocol):
     for each token. Its *logits rows* are those whose logits are needed, to sample or for prompt logprobs.
     """
 
-    def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
-        """Look up each row's token among the outputs of `table`, and multiply it by `scale`."""
+    def embed(
+        self, table: Linear, scale: float = 1.0, *, token_types: NDArray[np.float32] | None = None
+    ) -> Tensor:
+        """Look up each row's token among the outputs of `table`, and multiply it by `scale`.
+
+        With `token_types`, an id is a word plus the vocabulary's size times a type, and that type's row is
+        added.
+        """
 
     def embed_positions(self, table: NDArray[np.float32], period: int = 1) -> Tensor:
         """Give each row the row `position // period` of `table`, or the last one for a later position."""
@@ -186,6 +192,23 @@ class Operations(Protocol):
         A head's query is its slice of `absorbed`, followed by the end of its slice of `queries`.
         """
 
+    def encoder_attention(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        *,
+        heads: int,
+        scale: float,
+        reach: int,
+        biases: NDArray[np.float32] | None,
+    ) -> Tensor:
+        """Attend in both directions, with no cache. The engine then gives each input to one step, whole.
+
+        A position sees `reach` others on each side, or all for 0. Each head has a row of `biases` for its
+        scores, by the key's position less the query's: the middle one is for 0, and the outer two serve
+        beyond.
+        """
+
     def sparse_mask(
         self,
         queries: Tensor,
@@ -207,6 +230,9 @@ class Operations(Protocol):
 
     def select_logits_rows(self, x: Tensor) -> Tensor:
         """Return only the logits rows of `x`."""
+
+    def return_rows(self, x: Tensor) -> None:
+        """End the pass without sampling. `Program.rows` then gives the logits rows of `x`."""
 
     def sample(self, x: Tensor, head: Linear, *, norm: Norm, logit_cap: float = 0.0) -> None:
         """End the pass: compute the logits of `x`, which holds only the logits rows, and choose tokens.

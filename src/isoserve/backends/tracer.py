@@ -18,6 +18,7 @@ from isoserve.backends.graph_builder import (
     Attention,
     Buffer,
     Collective,
+    EncoderAttention,
     GraphBuilder,
     Heads,
     Recurrence,
@@ -107,10 +108,12 @@ class Tracer:
     def _own_columns(self, buffer: Buffer, bounds: list[int] | None) -> Buffer:
         return buffer.columns(*_columns_of(bounds, self._shard.rank)) if bounds else buffer
 
-    def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
+    def embed(
+        self, table: Linear, scale: float = 1.0, *, token_types: NDArray[np.float32] | None = None
+    ) -> Tensor:
         packed = self._keep_alive(table)
         out = self._new_tensor(packed.inputs, False)
-        self._builder.embed(packed, scale, out.buffer)
+        self._builder.embed(packed, scale, token_types, out.buffer)
         if routes := [(peer, 0, out.width) for peer in self._ranks if peer != self._shard.rank]:
             self._builder.collective(
                 Collective(routes, routes, out.width, overlays=True), out.buffer, out.buffer, False
@@ -346,6 +349,29 @@ class Tracer:
         spec = Attention(*address, scale, 0, None, norm, interleaved, cache_scale, cache_scale, shape)
         return self._attend(spec, heads, parts, logits_rows_only)
 
+    def encoder_attention(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        *,
+        heads: int,
+        scale: float,
+        reach: int,
+        biases: NDArray[np.float32] | None,
+    ) -> Tensor:
+        split, size, whole = ByHeads(heads, heads), qkv.width // (3 * heads), self._gathered(qkv)
+        out = self._new_tensor(heads * size, False, self._shard.head_bounds(split, size), narrow=True)
+        if own := self._shard.own_heads(split):
+            queries, keys, values = (
+                whole.columns((part * heads + own.start) * size, len(own) * size) for part in range(3)
+            )
+            self._builder.encoder_attention(
+                EncoderAttention(scale, reach, None if biases is None else biases[own.start : own.stop]),
+                Heads(len(own), queries, keys, values, None, cos_sin and _traced(cos_sin).buffer),
+                self._own_columns(out.buffer, out.bounds),
+            )
+        return out
+
     def sparse_mask(
         self,
         queries: Tensor,
@@ -409,6 +435,9 @@ class Tracer:
         out = self._new_tensor(x.width, True)
         self._builder.select_logits_rows(self._gathered(x), out.buffer)
         return out
+
+    def return_rows(self, x: Tensor) -> None:
+        self._builder.return_rows(self._gathered(self.select_logits_rows(x)))
 
     def sample(self, x: Tensor, head: Linear, *, norm: Norm, logit_cap: float = 0.0) -> None:
         assert _traced(x).logits_rows_only

@@ -82,6 +82,14 @@ class Target:
             )
         return Timing(chunks[:count], end)
 
+    def embed(self, inputs: list[list[int]]) -> Timing:
+        body = {"model": self.model, "input": inputs, "encoding_format": "base64"}
+        data, start = json.dumps(body).encode(), time.perf_counter()
+        with self._endpoint.open("/embeddings", data) as reply:
+            reply.read()
+        end = time.perf_counter() - start
+        return Timing([end], end)
+
 
 Measured = tuple[float, list[Timing]]
 
@@ -125,7 +133,30 @@ def _long(target: Target) -> Measured:
     return 63 / (timing.end - timing.chunks[0]), [timing]
 
 
-WORKLOADS = {"solo": _solo, "prefill": _prefill, "batch": _batch, "chat": _chat, "long": _long}
+def _passages(target: Target) -> list[list[int]]:
+    lengths = random.Random(3)
+    return [target.tokens(lengths.randint(16, 256)) for _ in range(256)]
+
+
+def _query(target: Target) -> Measured:
+    timings = [target.embed([target.tokens(12)]) for _ in range(200)]
+    return 200 * 12 / sum(timing.end for timing in timings), timings
+
+
+def _index(target: Target) -> Measured:
+    timing = target.embed(passages := _passages(target))
+    return sum(map(len, passages)) / timing.end, [timing]
+
+
+def _clients(target: Target) -> Measured:
+    passages = _passages(target)
+    shares = [passages[first::32] for first in range(32)]
+    seconds, timings = _together(32, lambda: [target.embed([passage]) for passage in shares.pop()])
+    return sum(map(len, passages)) / seconds, timings
+
+
+_EMBEDDING = {"query": _query, "index": _index, "clients": _clients}
+WORKLOADS = {"solo": _solo, "prefill": _prefill, "batch": _batch, "chat": _chat, "long": _long} | _EMBEDDING
 # `long` takes minutes, and more context than some servers have.
 DEFAULT_WORKLOADS = ("solo", "prefill", "batch", "chat")
 
@@ -154,7 +185,10 @@ def measure(
         raise SetupError(f"{unknown[0]!r} is not a workload; choose from {', '.join(WORKLOADS)}.")
     target = Target(url, vocab, api_key, model, once)
     # A server's first request pays for its lazy set-up.
-    target.complete(target.tokens(40), 4)
+    if set(only) <= _EMBEDDING.keys():
+        target.embed([target.tokens(40)])
+    else:
+        target.complete(target.tokens(40), 4)
     results = {}
     for name in only:
         rate, timings = WORKLOADS[name](target)
@@ -194,13 +228,19 @@ def main(arguments: Sequence[str]) -> None:
   prefill  1 client, 1,500 in and 1 out; counts the prompt
   batch    16 clients, 32 in and 96 out; counts output
   chat     10 clients that share 1,350 tokens, 3 turns of 24 in and 32 out; counts output
-  long     1 client, 7,000 in and 64 out; counts the prompt, and output after the first token""",
+  long     1 client, 7,000 in and 64 out; counts the prompt, and output after the first token
+
+For an embedder, each of these counts the inputs' tokens:
+
+  query    1 client, 200 inputs of 12 tokens, one at a time
+  index    256 inputs of 16 to 256 tokens, in one request
+  clients  the same inputs from 32 clients, one in each request""",
     )
     server = parser.add_mutually_exclusive_group(required=True)
     server.add_argument("address", nargs="?", metavar="URL", help="such as http://127.0.0.1:8000")
     server.add_argument("--url", help="the same as URL")
     parser.add_argument(
-        "--only", default=",".join(DEFAULT_WORKLOADS), help="workloads to run, with commas (all but long)"
+        "--only", default=",".join(DEFAULT_WORKLOADS), help="workloads to run, with commas (the first four)"
     )
     parser.add_argument("--vocab", type=int, default=DEFAULT_VOCAB, help="the model's vocabulary size")
     parser.add_argument("--model", help="the name to ask for (default: the first that the server lists)")

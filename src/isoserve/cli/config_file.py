@@ -67,6 +67,8 @@ def read_arguments(path: Path, syntaxes: Mapping[str, Syntax]) -> list[str]:
             continue
         if syntax == "json" or isinstance(value, dict):
             arguments.append(f"{flag}={_as_text(value)}")
+        elif syntax == "repeated" and isinstance(value, list):
+            arguments += [f"{flag}={_as_text(item)}" for item in value]
         elif syntax == "switch" and str(value).lower() in ("true", "false"):
             arguments.append(flag if str(value).lower() == "true" else as_flag("no_" + name))
         elif isinstance(value, bool) and syntax != "values":

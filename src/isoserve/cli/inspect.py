@@ -74,6 +74,11 @@ def main(arguments: Sequence[str]) -> None:
         "Cache per token": f"{_bytes(page_bytes // PAGE_SIZE)}, in {target.cache_layout.dtype}",
         "Cache per request": f"{_bytes(request_blocks * page_bytes)} for {length:,} tokens",
     }
+    if target.pooler:
+        lines["Tasks"] = " and ".join(target.pooler.info.tasks)
+    if target.is_encoder:
+        del lines["Cache per token"], lines["Cache per request"]
+        lines["Longest input"] = f"{length:,} tokens"
     if recurrent := target.cache_layout.recurrent:
         lines["Recurrent state"] = (
             f"{_bytes(sum(rank.state_bytes for rank in needs))} for each request or snapshot, "
@@ -97,9 +102,10 @@ def main(arguments: Sequence[str]) -> None:
     else:
         memory = f"{show_bytes(needs[0].memory)} of {'GPU ' if needs[0].gpu else ''}memory"
         lines["This machine"] = f"{memory}{' for each rank' if local_world_size > 1 else ''}"
-        lines["Requests that fit"] = _fit(config, sources, needs)
+        if (fit := _fit(config, sources, needs)).startswith("none") or not target.is_encoder:
+            lines["Requests that fit"] = fit
     sizes = config.gpu_memory_utilization, config.kv_cache_memory_bytes, config.num_gpu_blocks_override
-    if not obstacle and not needs[0].gpu and sizes == (None,) * 3:
+    if not (obstacle or needs[0].gpu or target.is_encoder) and sizes == (None,) * 3:
         most = _fit(msgspec.structs.replace(config, gpu_memory_utilization=0.9), sources, needs)
         if not most.startswith("none"):
             lines["At most"] = f"{most}, with --gpu-memory-utilization 0.9"

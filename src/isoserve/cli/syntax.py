@@ -42,7 +42,7 @@ class _Flags(argparse.Namespace):
     """Collects the parsed flags, and warns of one that is given twice."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, name):
+        if hasattr(self, name) and SYNTAX.get(name) != "repeated":
             if name == "config":
                 raise SetupError("--config can be given only once; merge the files.")
             logger.warning("%s is given more than once; the last one counts.", as_flag(name))
@@ -67,6 +67,8 @@ def parse_command(prog: str, arguments: Sequence[str], own: OwnFlags) -> tuple[C
         _check_text(name, value)
     options = {name: flags.pop(name) for name in own if name in flags}
     config = resolve(flags, unknown)
+    if config.server.with_model and prog != "isoserve serve":
+        raise SetupError(f"Only isoserve serve takes --with-model; run {prog} for each model.")
     if config.server.log_level:
         # The engine's processes read the variable.
         os.environ["VLLM_LOGGING_LEVEL"] = config.server.log_level
@@ -158,6 +160,8 @@ def _parser(prog: str, own: OwnFlags) -> Parser:
         if syntax == "switch":
             parser.add_argument(as_flag(name), *aliases, action="store_true")
             parser.add_argument(as_flag("no_" + name), dest=name, action="store_false")
+        elif syntax == "repeated":
+            parser.add_argument(as_flag(name), *aliases, action="append")
         elif syntax == "optional":
             parser.add_argument(as_flag(name), *aliases, nargs="?", const=True)
         else:

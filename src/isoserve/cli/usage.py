@@ -46,6 +46,7 @@ _PLACEHOLDERS = {
     "value": " X",
     "optional": " [X]",
     "values": " X...",
+    "repeated": " X",
     "size": " SIZE",
     "json": " JSON",
 }

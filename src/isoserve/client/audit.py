@@ -55,6 +55,10 @@ class Audit:
         return replace(self.request, id=id, sampling=sampling, audit=True)
 
     def difference(self) -> str:
+        if self.request.pooling:
+            return (
+                f"an input of {len(self.request.prompt)} tokens gave other numbers when it was computed again"
+            )
         pairs = enumerate(zip_longest(self.served.tokens, self.recomputed.tokens))
         index, differing = next(((i, pair) for i, pair in pairs if pair[0] != pair[1]), (0, (None, None)))
         first = len(self.request.prompt) if self.request.sampling.prompt_logprobs is None else 1
@@ -179,7 +183,9 @@ class Auditor:
 
     def _report(self, audit: Audit) -> None:
         model = audit.adapter.module.name if audit.adapter else served_names(self._config)[0]
-        if self._config.server.enable_log_requests:
+        if audit.request.pooling:
+            replay = "."
+        elif self._config.server.enable_log_requests:
             replay = (
                 f" and this body for /v1/completions: {msgspec.json.encode(audit.replay(model)).decode()}"
             )

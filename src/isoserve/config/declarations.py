@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-# How a flag is written: alone, with one value, with or without one, with several, as `4k`, or as JSON.
-Syntax = Literal["switch", "value", "optional", "values", "size", "json"]
+# How a flag is written: alone, with one value, with or without one, with several, once for each of
+# several, as `4k`, or as JSON.
+Syntax = Literal["switch", "value", "optional", "values", "repeated", "size", "json"]
 
 
 @dataclass(frozen=True, eq=False)

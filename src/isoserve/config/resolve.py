@@ -136,7 +136,7 @@ def _read(name: str, value: Any) -> Any:
         return None
     if syntax == "json":
         return parse_json(name, value)
-    if syntax == "values":
+    if syntax in ("values", "repeated"):
         return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
     if syntax == "size" and isinstance(value, str):
         return parse_size(value) or value
@@ -151,6 +151,11 @@ def _fold_shorthands(values: dict[str, Any]) -> None:
 
     rope = {name: typed(name) for name in ("rope_scaling", "rope_theta") if name in values}
     values["hf_overrides"] = typed("hf_overrides", {}) | rope
+
+    if (task := typed("task")) in ("embed", "classify"):
+        values.setdefault("convert", task)
+    elif task:
+        values.setdefault("runner", task)
 
     if values.get("load_format") == "bitsandbytes":
         if values.get("quantization") not in (None, "bitsandbytes"):

@@ -60,8 +60,15 @@ class LoraModule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Shorthands(msgspec.Struct, frozen=True, kw_only=True):
-    """Flags that `resolve` folds into `Config.hf_overrides` and `Config.speculation`."""
+    """Flags that `resolve` folds into other settings."""
 
+    task: Annotated[
+        Literal["auto", "generate", "embed", "classify"] | None,
+        _model(
+            "vLLM's earlier flag for --runner and --convert",
+            synonyms={"embedding": "embed", "score": "classify", "reward": "classify"},
+        ),
+    ] = None
     rope_scaling: Annotated[dict[str, Any] | None, _model("the same as --hf-overrides.rope_scaling")] = None
     rope_theta: Annotated[float | None, _model("the same as --hf-overrides.rope_theta")] = None
     speculative_config: Annotated[
@@ -165,6 +172,12 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     allow_runtime_lora_updating: Annotated[bool, Variable("VLLM_ALLOW_RUNTIME_LORA_UPDATING")] = False
 
+    with_model: Annotated[
+        tuple[str, ...],
+        _api(
+            "one more model to serve: its name, or its flags as a JSON object", syntax="repeated", common=True
+        ),
+    ] = ()
     served_model_name: Annotated[
         tuple[str, ...], _api("names that requests may use (default: MODEL)", common=True)
     ] = ()
@@ -263,6 +276,16 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     config_format: Annotated[
         Literal["auto", "hf", "mistral"], _model("auto, hf (config.json) or mistral (params.json)")
     ] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], _model("auto, generate, or pooling for vectors and scores")
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        _model("auto, none, or embed or classify to give the model that head"),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any], _model("pooling_type, use_activation, dimensions and others")
+    ] = {}
     use_tqdm_on_load: Annotated[bool, _model("show progress as the weights load (on)")] = True
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
@@ -335,6 +358,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     block_size: Annotated[int, _engine("tokens in one of those blocks ({default})")] = PAGE_SIZE
+    # Beside other models: what their weights take, and how many models divide the rest for their caches.
+    neighbour_bytes: int = 0
+    num_cache_sharers: int = 1
     speculation: Speculation = Speculation()
 
     # The threads and the size of the cache, above, count for each rank.

@@ -132,11 +132,7 @@ _REFUSED: dict[str, Refusal] = {
     **_refuse("tools that run in the server", value="tool_server"),
     **_refuse("adapters have the model's dtype", value="lora_dtype=auto"),
     **_refuse("scales that depend on earlier requests", switch="calculate_kv_scales"),
-    **_refuse(
-        "embeddings",
-        switch="enable_prompt_embeds",
-        value="runner=auto,generate convert=auto,none task=auto,generate pooler_config",
-    ),
+    **_refuse("embeddings as prompts", switch="enable_prompt_embeds"),
     **_refuse(
         "plug-ins",
         values="logits_processors",

@@ -148,6 +148,9 @@ class _Program:
             self.workers.broadcast(Run(self.index, spans))
             return self.own.run(batch.own, rows)
 
+    def rows(self) -> NDArray[np.float32]:
+        return self.own.rows()
+
     def read_pages(self, pages: list[int]) -> bytes:
         """Returns a MessagePack array of the ranks' parts."""
         with self.workers.in_lockstep():

@@ -25,6 +25,8 @@ def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
     target = ModelSource(config.model, config.revision, config.hf_overrides, config, fetch=fetch)
     if config.speculation.method != "draft_model":
         return [target]
+    if target.pooler:
+        raise SetupError("A model that pools has no use for a draft model; remove --speculative-config.")
     if not config.speculation.model:
         raise SetupError(
             "Speculation with a draft model needs its name; set `model` in --speculative-config."
@@ -37,6 +39,7 @@ def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
         quantization=None if target.scheme else config.quantization,
         load_format="dummy" if config.load_format == "dummy" else "auto",
         config_format="auto",
+        runner="generate",
         max_model_len=context_length,
     )
     draft = ModelSource(config.speculation.model, None, {}, own, fetch=fetch)

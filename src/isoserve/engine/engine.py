@@ -4,6 +4,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
 from isoserve.backends.base import NO_TOKEN, NOT_FINITE, LogprobsReport
 from isoserve.config import Config
 from isoserve.engine.scheduler import Scheduler
@@ -34,7 +38,7 @@ class Engine:
         parts = build(config)
         self.info, self.scheduler, self.runner = parts.info, parts.scheduler, parts.runner
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
-        self._adapters = parts.adapters
+        self._adapters, self._pooler = parts.adapters, parts.pooler
         self.ranks, self.backend = parts.ranks, parts.backend
         # The outputs of requests that failed before the model ran. The next step returns them.
         self._early_failures: list[Output] = []
@@ -129,12 +133,16 @@ class Engine:
             drafted = [span for span in spans if grammars.may_draft(span.sequence)] if grammars else spans
             self.drafter.propose(drafted, self.scheduler.reserve_draft_tokens, row_cost)
         sampled, reports = self._run(spans)
+        rows = self.runner.program.rows() if self._pooler and spans else None
 
         outputs, self._early_failures, first_row = self._early_failures, [], 0
         num_drafts = num_draft_tokens = num_accepted = 0
         for span in spans:
             end_row = first_row + span.num_logits_rows
-            output = self._process_output(span, sampled, reports, first_row, end_row)
+            if rows is None:
+                output = self._process_output(span, sampled, reports, first_row, end_row)
+            else:
+                output = self._pool(span, rows[first_row:end_row])
             first_row = end_row
             if output:
                 outputs.append(output)
@@ -225,6 +233,23 @@ class Engine:
         if sequence.request.sampling.logprobs is not None:
             logprobs = [Logprobs(*reports[row + i]) for i in range(len(new))]
         return self._make_output(sequence, new, logprobs, reason, error)
+
+    def _pool(self, span: Span, rows: NDArray[np.float32]) -> Output | None:
+        """Give a sequence the rows that its span returned. Return its result once it has them all."""
+        sequence, pooling = span.sequence, span.sequence.request.pooling
+        assert self._pooler and sequence.pooled_rows and pooling
+        with np.errstate(all="ignore"):
+            if len(rows):
+                sequence.pooled_rows.add(rows)
+            self.scheduler.update(sequence, span.start + span.num_tokens)
+            if sequence.num_uncomputed_tokens:
+                return None
+            values = np.array(
+                [self._pooler.finish(row, pooling) for row in sequence.pooled_rows.result()], "<f4"
+            )
+        if not np.isfinite(values).all():
+            return self._make_output(sequence, [], None, "error", _FAILURES[NOT_FINITE])
+        return replace(self._make_output(sequence, [], None, "stop", None), pooled=values.tobytes())
 
     def _make_output(
         self,

@@ -39,6 +39,8 @@ class SchedulerConfig:
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
     by_priority: bool = False
+    # Whether even an audit must be computed in one step, as an encoder needs.
+    whole_inputs: bool = False
 
 
 class Scheduler:
@@ -250,7 +252,7 @@ class Scheduler:
         num_tokens = min(
             sequence.num_uncomputed_tokens, budget, self.config.long_prefill_token_threshold or budget
         )
-        if sequence.request.audit:
+        if sequence.request.audit and not self.config.whole_inputs:
             num_tokens = min(num_tokens, self._audit_token_budget)
             self._audit_token_budget -= num_tokens
         else:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from isoserve.backends.base import Adapter
 from isoserve.config import PAGE_SIZE
 from isoserve.engine.kv_cache.prefix_tree import Key, Node, Root
+from isoserve.engine.pooling import PooledRows
 from isoserve.request import Logprobs, Request
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] | None = [] if wants_prompt_logprobs else None
         # The next block to look up cached prompt logprobs for, and its parent in the prefix tree.
         self.prompt_logprobs_cursor: tuple[int, Node | Root] = 0, self.root
+        self.pooled_rows = PooledRows(request.pooling.mode, len(request.prompt)) if request.pooling else None
         # The first output reports the prompt logprobs, the prefix-cache hit and the time in the queue.
         self.sent_first_output = False
         self.num_cached_tokens = 0
@@ -60,6 +62,8 @@ class Sequence:
     @property
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed. Nothing from there on can be a cache hit."""
+        if self.pooled_rows:
+            return self.pooled_rows.next_position
         return len(self.token_ids) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
 
     def block_token_ids(self, index: int) -> bytes:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from isoserve.backends.base import Backend
 from isoserve.backends.devices import UNPROVEN
-from isoserve.config import Config
+from isoserve.config import PAGE_SIZE, Config, pages_for
 from isoserve.config.layout import checked
 from isoserve.distributed.executor import Executor, choose_device
 from isoserve.distributed.messages import Needs, Sizes
@@ -21,6 +23,8 @@ from isoserve.engine.kv_cache.states import STATES_PER_SEQUENCE
 from isoserve.engine.runner import Runner
 from isoserve.engine.scheduler import Scheduler, SchedulerConfig
 from isoserve.engine.speculation import Drafter, ModelDrafter, NgramDrafter
+from isoserve.errors import SetupError
+from isoserve.models.pooling.model import PoolingModel
 from isoserve.models.source import ModelSource
 from isoserve.request import EngineInfo
 
@@ -39,6 +43,24 @@ class EngineParts:
     adapters: Adapters
     ranks: Executor | None
     backend: Backend
+    pooler: PoolingModel | None
+
+
+def _for_encoder(config: Config, length: int, efficient_step_tokens: int) -> Config:
+    """An encoder reads each input in one step, and needs only the pages by which that step is counted."""
+    if config.decode_context_parallel_size > 1 or config.disk_cache_dir:
+        raise SetupError(
+            "An encoder has no cache; remove --decode-context-parallel-size and --disk-cache-dir."
+        )
+    step_tokens = min(config.max_num_batched_tokens, 2 * efficient_step_tokens)
+    return msgspec.structs.replace(
+        config,
+        enable_prefix_caching=False,
+        enable_chunked_prefill=False,
+        max_num_batched_tokens=step_tokens,
+        num_gpu_blocks_override=2 * (pages_for(max(step_tokens, length)) + config.max_num_seqs),
+        block_size=PAGE_SIZE,
+    )
 
 
 def scheduler_config(config: Config, length: int, efficient_step_tokens: int) -> SchedulerConfig:
@@ -67,7 +89,9 @@ def plan_sizes(
     if config.long_prefill_token_threshold and not config.enable_chunked_prefill:
         logger.warning("--long-prefill-token-threshold does nothing while chunked prefill is off.")
     length = context_length(config, sources[0].model.max_length)
-    scheduling = scheduler_config(config, length, needs[0].step_rows)
+    if is_encoder := sources[0].is_encoder:
+        config = _for_encoder(config, length, needs[0].step_rows)
+    scheduling = replace(scheduler_config(config, length, needs[0].step_rows), whole_inputs=is_encoder)
     max_step_tokens, layouts = scheduling.max_num_batched_tokens, [source.cache_layout for source in sources]
 
     def request_blocks(num_tokens: int) -> int:
@@ -147,7 +171,7 @@ def build(config: Config) -> EngineParts:
     if len(sources) > 1:
         cost = sources[1].weight_bytes / max(1, target.weight_bytes)
         drafter = ModelDrafter(config.speculation, runners[1], cost, sizes.rows)
-    elif config.speculation.method == "ngram":
+    elif config.speculation.method == "ngram" and not target.pooler:
         drafter = NgramDrafter(config.speculation)
     info = EngineInfo(
         fingerprint=f"{backend.arithmetic}-{device.digest}",
@@ -165,6 +189,7 @@ def build(config: Config) -> EngineParts:
         state_bytes=sum(rank.state_bytes for rank in infos),
         max_num_seqs=sizes.slots,
         ranks=tuple(infos),
+        pooling=target.pooler.info if target.pooler else None,
         folders={source.name: source.folder for source in sources},
     )
     disk_cache = _disk_cache(config, disk_folder, info, runners[0]) if disk_folder else None
@@ -177,4 +202,5 @@ def build(config: Config) -> EngineParts:
         Adapters(config, device.attach, target),
         ranks,
         backend,
+        target.pooler,
     )

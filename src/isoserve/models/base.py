@@ -41,21 +41,19 @@ class Model(Protocol):
     """A model family. It is made from the config alone, so sizes can be checked before weights are read.
 
     `ModelSource` makes it and calls `load`. A back end then calls `forward` once, to record the pass.
+    The registry finds any class in this package that sets `model_type` and `architecture` as in
+    `config.json`.
     """
-
-    # These two are as in `config.json`. The registry finds any class in this package that sets them.
-    model_type: str
-    architecture: str
 
     vocab_size: int
     head_dim: int
     max_length: int
     # Roughly how many activations a step holds for each of its rows, for estimating memory.
     row_width: int
-    # The text that stands for the config in the fingerprint. See `weights/identity.py`.
-    identity: str
 
-    def __init__(self, fields: dict[str, Any]) -> None: ...
+    @property
+    def identity(self) -> str:
+        """The text that stands for the config in the fingerprint. See `weights/identity.py`."""
 
     def cache_spec(self) -> list[LayerSpec]:
         """Return what each layer keeps in the KV cache."""

@@ -36,4 +36,5 @@ class Granite(llama.Llama):
     def load(self, loader: Loader) -> None:
         super().load(loader)
         # The head is linear, so dividing the last norm's weights divides the logits.
-        self.norm = replace(self.norm, weight=self.norm.weight / np.float32(self.config.logits_scaling))
+        if self.generates:
+            self.norm = replace(self.norm, weight=self.norm.weight / np.float32(self.config.logits_scaling))

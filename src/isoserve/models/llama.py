@@ -85,6 +85,8 @@ class Llama:
     # This is added to each norm's weights.
     norm_offset = 0.0
     logit_cap = 0.0
+    # As the body of a `PoolingModel`, it has no language head, and returns its rows.
+    generates = True
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.config = config = parse(fields, self.config_class)
@@ -174,13 +176,13 @@ class Llama:
 
     def load(self, loader: Loader) -> None:
         config = self.config
-        self.embedding, self.head = loader.embedding_and_head(
-            "model.embed_tokens",
-            "lm_head",
-            config.vocab_size,
-            config.hidden_size,
-            tied=config.tie_word_embeddings,
-        )
+        sizes = config.vocab_size, config.hidden_size
+        if self.generates:
+            self.embedding, self.head = loader.embedding_and_head(
+                "model.embed_tokens", "lm_head", *sizes, tied=config.tie_word_embeddings
+            )
+        else:
+            self.embedding = loader.embedding("model.embed_tokens", *sizes)
         self.scale = self.embedding_scale(loader)
         self.load_layers(loader)
         self.norm = self.load_norm(loader, "model.norm")
@@ -204,4 +206,7 @@ class Llama:
 
     def forward(self, ops: Operations) -> None:
         x = self.run_layers(ops, ops.embed(self.embedding, self.scale))
-        ops.sample(x, self.head, norm=self.norm, logit_cap=self.logit_cap)
+        if self.generates:
+            ops.sample(x, self.head, norm=self.norm, logit_cap=self.logit_cap)
+        else:
+            ops.return_rows(ops.normalize(x, self.norm))

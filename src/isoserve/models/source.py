@@ -16,6 +16,9 @@ from isoserve.backends.stored import Array, Dtype
 from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.models.base import Model, parse
+from isoserve.models.encoder import Encoder
+from isoserve.models.pooling.model import PoolingModel
+from isoserve.models.pooling.settings import pooling_settings, split_architecture
 from isoserve.models.registry import build_model
 from isoserve.weights.loader import Loader
 from isoserve.weights.lora import LowRank
@@ -42,6 +45,7 @@ class _CommonFields(msgspec.Struct):
     """The fields of a config that mean the same in every family."""
 
     model_type: str = ""
+    architectures: list[str] = []
     eos_token_id: int | list[int] = []
     dtype: str = ""
     torch_dtype: str = ""
@@ -94,7 +98,13 @@ class ModelSource:
                 text, {k: v for k, v in overrides.items() if k not in ("architectures", "model_type")}
             )
         common = parse(fields, _CommonFields)
-        self.model_type, self.model = common.model_type, build_model(fields)
+        self.model_type, body = common.model_type, build_model(fields)
+        self.is_encoder = isinstance(body, Encoder)
+        suffixes = [split_architecture(each)[1] for each in common.architectures]
+        suffix = suffixes[0] if suffixes and "ForCausalLM" not in suffixes else ""
+        settings = pooling_settings(config, fields, reader.files, suffix, self.is_encoder)
+        self.pooler = PoolingModel(body, settings, reader.files, needs_weights) if settings else None
+        self.model: Model = self.pooler or body
         self.model.fit_context(None if config.max_model_len == -1 else config.max_model_len)
         eos = common.eos_token_id
         self.eos_token_ids = (eos,) if isinstance(eos, int) else tuple(eos)
@@ -105,7 +115,9 @@ class ModelSource:
             reader.open_tensors(self._rename, self.model.head_dim) if needs_weights else RandomTensors()
         )
         stored = common.dtype or common.torch_dtype or self._tensors.dtype()
-        automatic = "float16" if stored == "float16" else "bfloat16"
+        # An encoder's values are small, so as in vLLM it trades bfloat16's range for precision.
+        narrows_to_float16 = self.is_encoder and stored != "bfloat16"
+        automatic = "float16" if stored == "float16" or narrows_to_float16 else "bfloat16"
         self.dtype = cast(Dtype, config.dtype if config.dtype in get_args(Dtype) else automatic)
         self.format: Format = on_load or self.dtype
         cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype

@@ -31,6 +31,11 @@ class Prompt(NamedTuple):
     text: str | None
 
 
+def check_cache_salt(salt: Any) -> None:
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH):
+        raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+
+
 class Processor:
     """The one place where requests are validated. The server and `LLM` each have one.
 
@@ -43,6 +48,7 @@ class Processor:
         self.tokenizer = model.tokenizer
         self.defaults = model.defaults
         self._model = model
+        self.has_own_template = config.text.chat_template is not None
         limit = config.text.max_logprobs
         self.max_logprobs = info.vocab_size if limit == -1 else min(limit, info.vocab_size)
         self._seeds = random.SystemRandom() if config.text.seed is None else random.Random(config.text.seed)
@@ -66,6 +72,12 @@ class Processor:
     def fingerprint(self, adapter: str | None) -> str:
         """Return the `system_fingerprint`: everything but the request that determines a reply."""
         return f"{self.info.fingerprint}-lora-{adapter}" if adapter else self.info.fingerprint
+
+    def require_generation(self) -> None:
+        if pooling := self.info.pooling:
+            raise RequestError(
+                f"This model doesn't generate text; its tasks are {' and '.join(pooling.tasks)}.", "model"
+            )
 
     def require_tokenizer(self, param: str) -> BaseTokenizer:
         """Return the tokenizer, or refuse the request field `param` if the server has none."""
@@ -202,12 +214,7 @@ class Processor:
         through `compile`.
         """
         priority = check_integer("priority", priority, INT64_MIN)
-        if cache_salt is not None and not (
-            isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH
-        ):
-            raise RequestError(
-                f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt"
-            )
+        check_cache_salt(cache_salt)
         room = self.info.max_model_len - len(prompt.token_ids)
         if room == 0 and sampling.max_tokens:
             raise self._too_long(f"at least {len(prompt.token_ids)}")

@@ -41,6 +41,7 @@ class Reply:
         self.stop_reason: int | str | None = None
         self.error: str | None = None
         self.refused = False
+        self.pooled = b""
 
         self._eos_token_id = eos_token_id
         self._include_stop = params.include_stop_str_in_output
@@ -91,7 +92,7 @@ class Reply:
         if not self.token_ids:
             if output.prompt_logprobs is not None:
                 self.prompt_logprobs = PackedLogprobs(output.prompt_logprobs)
-            self.cached_tokens = output.cached_tokens or 0
+            self.cached_tokens, self.pooled = output.cached_tokens or 0, output.pooled
         last = len(output.token_ids) - 1
         for index, token in enumerate(output.token_ids):
             if output.logprobs:

@@ -14,7 +14,17 @@ from starlette.types import ASGIApp
 
 from isoserve.config import ServerConfig
 from isoserve.errors import RequestError
-from isoserve.server.api import chat, completions, lora, messages, responses, status, tokenize
+from isoserve.server.api import (
+    chat,
+    completions,
+    lora,
+    messages,
+    pooling,
+    responses,
+    scoring,
+    status,
+    tokenize,
+)
 from isoserve.server.api.openapi import STREAM, TEXT, Operation, describe
 from isoserve.server.api.response_store import Deleted, ResponseStore
 from isoserve.server.errors import EXPECTED_ERRORS, as_api_error, error_body, hung_up
@@ -86,6 +96,18 @@ def _routes(service: Service) -> list[Route]:
         [messages.TokenCount], [messages.COUNT_BODY])
     add("POST /invocations", post(_invocation), "A chat if the body has messages, else a completion",
         [chat.ChatCompletion, completions.Completion, STREAM], [chat.BODY, completions.BODY])
+    add("POST /v1/embeddings", post(pooling.create_embeddings), "A vector for each input",
+        [pooling.Embeddings], [BodySpec([pooling.EmbeddingBody])])
+    add("POST /pooling", post(pooling.pool), "Any task of a model that pools",
+        [pooling.PooledList], [BodySpec([pooling.PoolingBody])])
+    add("POST /classify", post(pooling.classify), "Each input's label and probabilities",
+        [pooling.Classifications], [BodySpec([pooling.ClassifyBody])])
+    for route in ("POST /score", "POST /v1/score"):
+        add(route, post(scoring.score), "A score for each query and document",
+            [scoring.Scores], [BodySpec([scoring.ScoreBody])])
+    for route in ("POST /rerank", "POST /v1/rerank", "POST /v2/rerank"):
+        add(route, post(scoring.rerank), "Documents in order of their scores for a query",
+            [scoring.Ranking], [BodySpec([scoring.RerankBody])])
     add("POST /tokenize", post(tokenize.tokenize), "The tokens of a prompt or a chat",
         [tokenize.Tokens], tokenize.BODIES)
     add("POST /detokenize", post(tokenize.detokenize), "The text of tokens",

@@ -49,12 +49,12 @@ class _Families:
     """Registers each metric's name once, so that every replica can add its own labels to it."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._registry = registry
+        self.registry = registry
         self._made: dict[str, Any] = {}
 
     def get(self, kind: type[Family], name: str, text: str, labels: Iterable[str], **more: Any) -> Family:
         if name not in self._made:
-            self._made[name] = kind(name, text, labels, registry=self._registry, **more)
+            self._made[name] = kind(name, text, labels, registry=self.registry, **more)
         family: Family = self._made[name]
         return family
 
@@ -230,34 +230,38 @@ class EngineMetrics(StatLogger):
 class Metrics:
     """All that `/metrics` serves: an `EngineMetrics` for each replica, and the HTTP server's own."""
 
-    def __init__(self, config: Config, model_name: str) -> None:
+    _families: _Families
+
+    def __init__(self, config: Config, model_name: str, first: "Metrics | None" = None) -> None:
+        """A server's other models pass the `first` one's metrics, which then renders theirs too."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._config = config
-        self._registry = registry = CollectorRegistry()
+        families = first._families if first else _Families(CollectorRegistry())
+        self._families, self._registry = families, families.registry
         self._labels = [
             {"model_name": model_name, "engine": str(i)} for i in range(config.data_parallel_size)
         ]
         self._adapter_names: Callable[[int, bool], set[str]] | None = None
-        ProcessCollector(registry=registry)
-        families = _Families(registry)
+        if not first:
+            ProcessCollector(registry=self._registry)
         self.engines = [EngineMetrics(config, families, labels) for labels in self._labels]
 
-        self._repeats = Counter(
+        self._repeats = families.get(
+            Counter,
             "isoserve:repeated_replies",
             "Choices that nearly copied an earlier reply in their chat.",
             ["model_name"],
-            registry=registry,
         ).labels(model_name)
         self._warned_at = -math.inf
-        self._http_requests = Counter(
-            "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry
+        self._http_requests = families.get(
+            Counter, "http_requests", "HTTP requests.", ["handler", "method", "status"]
         )
-        self._http_seconds = Histogram(
+        self._http_seconds = families.get(
+            Histogram,
             "http_request_duration_seconds",
             "Time to answer an HTTP request.",
             ["handler", "method"],
             buckets=[0.1, 0.5, 1, 2.5, 5, 10, 30, 60],
-            registry=registry,
         )
 
     def follow_adapters(self, names: Callable[[int, bool], set[str]]) -> None:

@@ -29,6 +29,7 @@ Handler = Callable[[Service, Mapping[str, Any], RequestContext], ASGIApp]
 _HUGE_BODY = 2**20
 # The most choices and bad words that are prepared on the event loop.
 _MAX_SIMPLE_ITEMS = 128
+_PROMPT_FIELDS = ("prompt", "input", "documents", "items", "text_2", "data_2")
 _ON_EVENT_LOOP = RenderBudget(seconds=0.003, characters=2 * protocol.SMALL_BODY)
 _IN_THREAD = RenderBudget(seconds=0.25)
 _IN_SUBPROCESS = RenderBudget(in_subprocess=True)
@@ -36,7 +37,8 @@ _IN_SUBPROCESS = RenderBudget(in_subprocess=True)
 
 def is_simple(fields: Mapping[str, Any]) -> bool:
     """Whether a small body asks for little preprocessing. Its fields have not been validated yet."""
-    n, prompt, bad_words = fields.get("n", 1), fields.get("prompt"), fields.get("bad_words", [])
+    n, bad_words = fields.get("n", 1), fields.get("bad_words", [])
+    prompt = next((fields[name] for name in _PROMPT_FIELDS if name in fields), None)
     # A stored response can make a long conversation of a short body.
     if fields.get("previous_response_id") or not isinstance(n, int) or not isinstance(bad_words, list):
         return False
@@ -59,11 +61,18 @@ class Preprocessor:
         header_id = request.headers.get("x-request-id")
         if len(body) <= protocol.SMALL_BODY and is_simple(fields := protocol.parse(body)):
             with suppress(OverBudget):
-                return handler(self.service, fields, RequestContext(header_id, _ON_EVENT_LOOP))
+                return handler(
+                    self.service.serving(fields.get("model")),
+                    fields,
+                    RequestContext(header_id, _ON_EVENT_LOOP),
+                )
 
         # The thread parses the body, so that a request holds only its bytes while it waits.
         def work(budget: RenderBudget) -> ASGIApp:
-            return handler(self.service, protocol.parse(body), RequestContext(header_id, budget))
+            fields = protocol.parse(body)
+            return handler(
+                self.service.serving(fields.get("model")), fields, RequestContext(header_id, budget)
+            )
 
         executor = self._huge if len(body) > _HUGE_BODY else self._large
         try:

@@ -7,10 +7,14 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import NamedTuple
 
 import uvicorn
 import uvloop
 
+from isoserve import __version__
 from isoserve.client.connection import EngineLauncher
 from isoserve.client.startup import launcher_for
 from isoserve.config import Config, ServerConfig
@@ -28,22 +32,34 @@ from isoserve.server.summary import summary
 logger = logging.getLogger("isoserve")
 
 
-def run(config: Config, listener: socket.socket, loading: list[EngineProcess]) -> None:
-    _check_tls(config.server)
-    config = bounded(config)
+class _Model(NamedTuple):
+    config: Config
+    engines: EngineLauncher
+    text: ModelText
+
+
+def run(configs: Sequence[Config], listener: socket.socket, loading: Sequence[list[EngineProcess]]) -> None:
+    """Serves the models of `configs`. `loading` has each one's engines that have already been started."""
+    _check_tls(configs[0].server)
     HttpConnection.max_connections = allow_connections()
     # While a thread preprocesses a request, the event loop waits this long for the GIL after a system call.
     sys.setswitchinterval(0.001)
-    engines = launcher_for(config, loading)
     # uvicorn drains and then raises the signal again. Exiting by an exception lets the clean-up run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    uvloop.run(_serve(config, listener, engines, ModelText(config)))
+    models = [
+        _Model(config, launcher_for(config, own), ModelText(config))
+        for config, own in zip(map(bounded, configs), loading, strict=True)
+    ]
+    uvloop.run(_serve(models, listener))
 
 
-async def _serve(config: Config, listener: socket.socket, engines: EngineLauncher, text: ModelText) -> None:
+async def _serve(models: Sequence[_Model], listener: socket.socket) -> None:
     try:
-        async with running(config, engines, text) as service:
-            await _listen(service, listener, text)
+        async with AsyncExitStack() as stack:
+            first = await stack.enter_async_context(running(*models[0]))
+            for model in models[1:]:
+                await stack.enter_async_context(running(*model, first))
+            await _listen(first, listener)
     finally:
         # After a second Ctrl-C or --shutdown-timeout, requests are still open. This lets them send an error.
         await asyncio.sleep(0.05)
@@ -51,9 +67,10 @@ async def _serve(config: Config, listener: socket.socket, engines: EngineLaunche
         logging.getLogger("uvicorn.error").disabled = True
 
 
-async def _listen(service: Service, listener: socket.socket, text: ModelText) -> None:
-    config, server, info = service.config, service.config.server, service.processor.info
-    stats = None if server.disable_log_stats else asyncio.create_task(service.metrics.log_forever())
+async def _listen(service: Service, listener: socket.socket) -> None:
+    server = service.config.server
+    logged = () if server.disable_log_stats else service.services
+    stats = [asyncio.create_task(each.metrics.log_forever()) for each in logged]
     try:
         options = uvicorn.Config(
             create_app(service),
@@ -73,10 +90,12 @@ async def _listen(service: Service, listener: socket.socket, text: ModelText) ->
             listener.listen(options.backlog)
         except OSError as error:
             raise cannot_listen(server, error) from error
-        for line in summary(config, info):
-            logger.info("%s", line)
-        if text.defaults:
-            logger.info("Sampling defaults from the generation config: %s.", text.defaults)
+        logger.info("Version: isoserve %s.", __version__)
+        for each in service.services:
+            for line in summary(each.config, each.processor.info):
+                logger.info("%s", line)
+            if each.processor.defaults and not each.processor.info.pooling:
+                logger.info("Sampling defaults from the generation config: %s.", each.processor.defaults)
         if server.allow_runtime_lora_updating:
             logger.warning("Clients can load adapters from this machine's folders and from the hub.")
         _announce(server, listener)
@@ -84,8 +103,8 @@ async def _listen(service: Service, listener: socket.socket, text: ModelText) ->
         gc.freeze()
         await HttpServer(options, server.shutdown_timeout).serve([listener])
     finally:
-        if stats:
-            stats.cancel()
+        for task in stats:
+            task.cancel()
 
 
 def _check_tls(server: ServerConfig) -> None:

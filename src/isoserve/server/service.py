@@ -1,6 +1,6 @@
 """The objects that every route shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,12 +40,28 @@ def template_variables(chat: Conversation) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Service:
-    """Gives a route the config, the processor, the engine client and the metrics. A server has one."""
+    """Gives a route the config, the processor, the engine client and the metrics. A server has one for
+    each of its models.
+    """
 
     config: Config
     processor: Processor
     client: EngineClient
     metrics: Metrics
+    # The services of all the server's models, this one included. They share the one list.
+    services: list["Service"] = field(default_factory=list, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.services.append(self)
+
+    @property
+    def names(self) -> list[str]:
+        """The names that this service answers to: its model's, and then its adapters'."""
+        return [*served_names(self.config), *self.client.adapters.named]
+
+    def serving(self, name: object) -> "Service":
+        """Returns the service of the model with this name. Any other request is left to this one."""
+        return next((each for each in self.services[1:] if name in each.names), self)
 
     @cached_property
     def queue(self) -> Queue:
@@ -68,7 +84,7 @@ class Service:
         raise self.unknown_model(body.model)
 
     def unknown_model(self, name: str) -> ApiError:
-        names = [*served_names(self.config), *self.client.adapters.named]
+        names = [own for service in self.services for own in service.names]
         shown = ", ".join(f"`{each}`" for each in names[:_MAX_NAMES_SHOWN])
         rest = ", and others that /v1/models lists" if len(names) > _MAX_NAMES_SHOWN else ""
         message = f"The model `{name[:200]}` does not exist. This server has {shown}{rest}."

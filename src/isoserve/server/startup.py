@@ -13,10 +13,17 @@ from isoserve.server.service import Service
 
 
 @asynccontextmanager
-async def running(config: Config, launcher: EngineLauncher, text: ModelText) -> AsyncIterator[Service]:
-    """Yields the service once its engines are ready, for the server, `run-batch` and `verify`."""
-    metrics = Metrics(config, served_names(config)[0])
+async def running(
+    config: Config, launcher: EngineLauncher, text: ModelText, first: Service | None = None
+) -> AsyncIterator[Service]:
+    """Yields the service once its engines are ready, for the server, `run-batch` and `verify`.
+
+    For a model of `--with-model`, `first` is the service of the server's first model.
+    """
+    metrics = Metrics(config, served_names(config)[0], first.metrics if first else None)
     async with running_client(config, launcher, metrics.engines) as client:
         if config.enable_lora:
             metrics.follow_adapters(client.adapter_names)
-        yield Service(config, Processor(config, text, client.info), client, metrics)
+        yield Service(
+            config, Processor(config, text, client.info), client, metrics, first.services if first else []
+        )

@@ -1,6 +1,5 @@
 """The lines that a server logs about its model, arithmetic and memory as it starts."""
 
-from isoserve import __version__
 from isoserve.config import PAGE_SIZE, Config
 from isoserve.engine.kv_cache.sizing import show_bytes
 from isoserve.request import EngineInfo
@@ -14,13 +13,18 @@ def summary(config: Config, info: EngineInfo) -> list[str]:
     on_cpu = f"{threads} thread{'s' * (threads != 1)} on " if info.arithmetic.startswith("cpu") else ""
     each = " for each replica" if config.data_parallel_size > 1 else ""
     lines = [
-        f"Version: isoserve {__version__}.",
         f"Model: {config.model} in {format}, with {info.max_model_len:,} tokens of context.",
         f"Arithmetic: {info.arithmetic}; the fingerprint is {info.fingerprint}.",
         f"Compute: {layout}{on_cpu}{info.instruction_set}.",
         f"Memory{each}: {show_bytes(info.weight_bytes)} of weights, and up to {show_bytes(info.cache_bytes)} "
         f"of cache, which holds {info.pages * PAGE_SIZE:,} tokens.",
     ]
+    if pooling := info.pooling:
+        if pooling.is_encoder:
+            lines[-1] = f"Memory{each}: {show_bytes(info.weight_bytes)} of weights. An encoder has no cache."
+        lines.append(
+            f"Tasks: {' and '.join(pooling.tasks)}, with {pooling.mode} pooling and {pooling.width} values."
+        )
     if info.states:
         lines.append(
             f"Recurrent states{each}: {show_bytes(info.state_bytes)} of that cache holds {info.states:,} "

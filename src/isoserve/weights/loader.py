@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,7 +72,14 @@ class Loader:
 
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         """Load a small tensor that is no matrix, flattened and in float32."""
-        return cast(Array, self.tensors.read(name, *shape)).float32().ravel()
+        return self.tensors.read_vector(name, *shape)
+
+    def matrix_rows(self, module: str, outputs: int, inputs: int, rows: Sequence[int]) -> NDArray[np.float32]:
+        """Load a few rows of an unquantized matrix, in float32."""
+        stored = self.tensors.read(f"{module}.weight", outputs, inputs)
+        if isinstance(stored, MetaTensor):
+            return np.zeros((len(rows), inputs), np.float32)
+        return Array(stored.dtype, stored.values[list(rows)]).float32()
 
     def norm(self, name: str, width: int, epsilon: float, offset: float = 0) -> Norm:
         """Load an RMS norm. `offset` is added to each of its weights."""

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from isoserve import LLM
 from support.driver import FORMATS, all_scores
 from support.gpus import cases, needs_triton, slow, start
 from support.newer_families import NEWER
 from support.numpy_backend import NumpyModel
+from support.poolers import encoded, inputs, same_bits, write_pooler
 from support.quantized.fixtures import FIXTURES, model_folder, plain_config, read_matrices
 from support.reference import Reference
 from support.toy_families import (
@@ -20,6 +22,7 @@ from support.toy_families import (
 from support.toys import ODD, WIDE, tokens, toy_config, toy_weights, write_toy
 
 pytestmark = needs_triton
+SMALL_CACHE = {"num_gpu_blocks_override": 32, "max_num_seqs": 4, "max_num_batched_tokens": 128}
 
 
 def errors(model, reference, length, adapter=None, **settings):
@@ -104,3 +107,15 @@ def test_quantized_experts(tmp_path):
     reference = Reference(config, family_weights(config), "float32", "fp8")
     model = write_family(tmp_path, "qwen3_moe")
     assert errors(model, reference, 6, dtype="float32", quantization="fp8").max() < 2e-5
+
+
+@pytest.mark.parametrize("family", cases(["bert", "mpnet", "modernbert", "qwen3"], ["mpnet", "modernbert"]))
+def test_pooling_is_close_to_the_cpu_and_the_same_in_any_batch(tmp_path, family):
+    write_pooler(tmp_path, family)
+    sources, task = inputs((3, 70, 33)), {"pooling_task": "token_embed" if family != "qwen3" else "embed"}
+    cpu, gpu = (LLM(tmp_path, dtype="float32", device=device, **SMALL_CACHE) for device in ("cpu", "cuda"))
+    together = encoded(gpu, sources, **task)
+    assert (
+        max(np.abs(a - b).max() for a, b in zip(together, encoded(cpu, sources, **task), strict=True)) < 1e-5
+    )
+    assert same_bits(encoded(gpu, sources[1], **task), together[1:2])

@@ -69,6 +69,10 @@ class _Program:
         tokens, reports = self.native.run(own.slots, rows, [each and each.native for each in adapters])
         return tokens, reports
 
+    def rows(self) -> NDArray[np.float32]:
+        data, width = self.native.result()
+        return np.frombuffer(data, np.float32).reshape(-1, width)
+
     def read_pages(self, pages: list[int]) -> bytes:
         return self.cache.read(pages)
 

@@ -8,7 +8,14 @@ from numpy.typing import NDArray
 
 from isoserve.backends.cache_layout import CacheShape
 from isoserve.backends.cpu.cache import CpuCache
-from isoserve.backends.graph_builder import Attention, Collective, Heads, Recurrence, ShardedLinear
+from isoserve.backends.graph_builder import (
+    Attention,
+    Collective,
+    EncoderAttention,
+    Heads,
+    Recurrence,
+    ShardedLinear,
+)
 from isoserve.backends.operations import Activation, Norm, Routing
 
 
@@ -19,7 +26,7 @@ class CpuGraphBuilder:
         self._native, self._program, self._cache = native, program, cache
         self._exchange, self._samples = exchange, samples
         self.per_head, self.add_normed = program.per_head, program.add_normed
-        self.select_logits_rows = program.select_logits_rows
+        self.select_logits_rows, self.return_rows = program.select_logits_rows, program.return_rows
 
     def piece_width(self, shape: CacheShape) -> int:
         return int(self._cache.by_shape[shape].piece_width)
@@ -36,8 +43,11 @@ class CpuGraphBuilder:
     def collective(self, collective: Collective, source: Any, target: Any, logits_rows_only: bool) -> None:
         self._program.collective(self._gather(collective), source, target, logits_rows_only)
 
-    def embed(self, table: ShardedLinear, scale: float, out: Any) -> None:
-        self._program.embed(table.matrix, table.rows.slices[0].start, table.outputs, scale, out)
+    def embed(
+        self, table: ShardedLinear, scale: float, token_types: NDArray[np.float32] | None, out: Any
+    ) -> None:
+        types = None if token_types is None else token_types.ravel()
+        self._program.embed(table.matrix, table.rows.slices[0].start, table.outputs, scale, out, types)
 
     def embed_positions(self, table: NDArray[np.float32], period: int, out: Any) -> None:
         self._program.embed_positions(table.ravel(), period, out)
@@ -99,6 +109,11 @@ class CpuGraphBuilder:
         inputs = map(self._or_empty, (heads.queries, heads.keys, heads.values, heads.absorbed, heads.cos_sin))
         cache, mask = self._cache.by_shape[spec.shape], self._or_empty(heads.mask)
         self._program.attention(cache, spec, heads.count, *inputs, out, logits_rows_only, mask)
+
+    def encoder_attention(self, spec: EncoderAttention, heads: Heads, out: Any) -> None:
+        inputs = heads.count, heads.queries, heads.keys, heads.values, self._or_empty(heads.cos_sin)
+        biases = None if spec.biases is None else spec.biases.ravel()
+        self._program.encoder_attention(*inputs, spec.scale, spec.reach, biases, out)
 
     def join_pieces(self, spec: Attention, pieces: Any, out: Any, logits_rows_only: bool) -> None:
         cache = self._cache.by_shape[spec.shape]

@@ -12,6 +12,7 @@ from isoserve.backends.cuda.attention import piece_width
 from isoserve.backends.cuda.cache import Cache
 from isoserve.backends.cuda.collectives import CollectivePlanner
 from isoserve.backends.cuda.device import DTYPES, Launch, Work, cdiv, power_of_two
+from isoserve.backends.cuda.encoder_attention import encoder_attention_operation
 from isoserve.backends.cuda.indexer import indexer_operation
 from isoserve.backends.cuda.kernels import matmul, rows
 from isoserve.backends.cuda.matmul import ExpertRows, Matmul, inputs_per_scale
@@ -21,7 +22,14 @@ from isoserve.backends.cuda.sampler import Sampler
 from isoserve.backends.cuda.step import SLICE_ROWS, Step
 from isoserve.backends.cuda.tiles import TileTable
 from isoserve.backends.cuda.workspace import Buffer, Operation, Workspace
-from isoserve.backends.graph_builder import Attention, Collective, Heads, Recurrence, ShardedLinear
+from isoserve.backends.graph_builder import (
+    Attention,
+    Collective,
+    EncoderAttention,
+    Heads,
+    Recurrence,
+    ShardedLinear,
+)
 from isoserve.backends.links import GpuLink
 from isoserve.backends.operations import Activation, Norm, Routing
 from isoserve.backends.shards import Shard
@@ -45,6 +53,8 @@ class TritonGraphBuilder:
         self.matmuls: list[Matmul] = []
         self.tiles = TileTable(space.device)
         self.sampler: Sampler | None = None
+        self.lm_heads: list[Operation] = []
+        self.result: torch.Tensor | None = None
 
     def piece_width(self, shape: CacheShape) -> int:
         return piece_width(shape, self._shard.parts)
@@ -119,17 +129,27 @@ class TritonGraphBuilder:
         planner = self._collective(collective, source.values, target.values)
         self._add(logits_rows_only, lambda step: planner.plan(step.count))
 
-    def embed(self, table: ShardedLinear, scale: float, out: Buffer) -> None:
+    def embed(
+        self, table: ShardedLinear, scale: float, token_types: NDArray[np.float32] | None, out: Buffer
+    ) -> None:
         # Every forward pass starts with this operation, so the later ones can rely on the dtype.
         self._dtype = DTYPES[table.dtype]
         matrix, values = table.matrix, out.values
+        types = None if token_types is None else self._device.upload(token_types)
 
         def plan(step: Step) -> Iterator[Work]:
             if not matrix:
                 yield values[: step.count].zero_
                 return
             own_rows = table.rows.slices[0].start, matrix.outputs, matrix.inputs, float(scale)
-            arrays = matrix.codes, matrix.scales, matrix.codes.stride(0), matrix.group_size
+            arrays = (
+                matrix.codes,
+                matrix.scales,
+                matrix.codes.stride(0),
+                matrix.group_size,
+                types,
+                table.outputs,
+            )
             shape = matrix.code, self._rows_per_program, _COLUMNS, inputs_per_scale(matrix, _COLUMNS)
             grid = self._grid(step.count, matrix.inputs)
             yield Launch(matmul.embed, grid, step.tokens, values, step.count, *own_rows, *arrays, *shape)
@@ -291,6 +311,12 @@ class TritonGraphBuilder:
         write, queries = self._cache.write(spec, heads, self._dtype)
         masks = heads.mask and heads.mask.values.view(torch.int32)
         self.operations += write, self._cache.attend(spec, queries, masks, out.values, logits_rows_only)
+
+    def encoder_attention(self, spec: EncoderAttention, heads: Heads, out: Buffer) -> None:
+        self.operations.append(encoder_attention_operation(self._space, spec, heads, out.values))
+
+    def return_rows(self, x: Buffer) -> None:
+        self.result = x.values
 
     def join_pieces(self, spec: Attention, pieces: Buffer, out: Buffer, logits_rows_only: bool) -> None:
         self.operations.append(self._cache.join(spec, pieces.values, out.values, logits_rows_only))

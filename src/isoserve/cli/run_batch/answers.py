@@ -19,7 +19,17 @@ from isoserve.server.errors import ApiError, error_body
 logger = logging.getLogger("isoserve")
 
 _GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-_ROUTES = (*_GENERATING, "/v1/messages/count_tokens", "/tokenize", "/detokenize")
+_POOLING = (
+    "/v1/embeddings",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+)
+_ROUTES = (*_GENERATING, *_POOLING, "/v1/messages/count_tokens", "/tokenize", "/detokenize")
 # Results are written in order, so they wait in memory for a slow line before them. These limit their number,
 # as a multiple of the lines that run at once, and their bytes.
 _MAX_HELD_FACTOR = 16

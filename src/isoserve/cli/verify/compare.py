@@ -19,6 +19,7 @@ class Verdict(Enum):
 
     IDENTICAL = 0, "identical"
     LOGPROBS = 2, "only logprobs differ"
+    NUMBERS = 2, "numbers differ a little"
     DRIFT = 3, "tokens differ at a near tie"
     UNEXPLAINED = 4, "replies differ"
     PROMPTS = 4, "prompts differ"

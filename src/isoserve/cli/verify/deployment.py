@@ -8,8 +8,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from isoserve.cli.run_batch.answers import Answerer
@@ -115,14 +117,22 @@ class Deployment:
     async def choices(self, body: Json) -> list[Answer]:
         shown = {"logprobs": self.logprobs(5), "return_token_ids": True, "ignore_eos": True}
         body = {"temperature": 0, "seed": 0, **shown, **body}
-        line = msgspec.json.encode({"custom_id": "verify", "url": "/v1/completions", "body": body})
+        return read_answers(await self._post("/v1/completions", body))
+
+    async def pool(self, inputs: list[Any], salt: str) -> list[list[float]]:
+        """Returns the numbers of each input, under the model's first task."""
+        reply = msgspec.json.decode(await self._post("/pooling", {"input": inputs, "cache_salt": salt}))
+        return [np.ravel(entry["data"]).tolist() for entry in reply["data"]]
+
+    async def _post(self, url: str, body: Json) -> bytes:
+        line = msgspec.json.encode({"custom_id": "verify", "url": url, "body": body})
         try:
             result = await self._answerer.answer(Line(1, line, 0))
         except SetupError:
             raise Failure("No engine will start; see the log.") from None
         if result.error is not None:
             raise Failure(repr(msgspec.json.decode(result.error)["error"]["message"]))
-        return read_answers(bytes(result.response["body"]))
+        return bytes(result.response["body"])
 
     async def ask(self, body: Json) -> Answer:
         return (await self.choices(body))[0]

@@ -7,12 +7,13 @@ A check adds its comparisons to its row, and returns the evidence that the condi
 import asyncio
 import hashlib
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 import uvloop
 
 from isoserve.cli.syntax import parse_command
+from isoserve.cli.verify import pooling
 from isoserve.cli.verify.answers import Answer, Failure, Json
 from isoserve.cli.verify.compare import TOLERANCE, Finding, Verdict, compare
 from isoserve.cli.verify.deployment import Deployment, deployed
@@ -283,9 +284,16 @@ async def run_check(deployment: Deployment, name: str) -> Row:
     return row
 
 
-async def _run(config: Config, checks: Mapping[str, Check]) -> int:
+async def _run(config: Config, names: str | None) -> int:
     async with deployed(config) as deployment:
-        rows = []
+        if deployment.info.pooling:
+            print(f"{deployment.info.fingerprint} on {deployment.info.instruction_set}\n")
+            inputs = [
+                deployment.tokens(min(length, deployment.context), f"input {length}")
+                for length in pooling.LENGTHS
+            ]
+            return await pooling.check_pooling(deployment.pool, inputs, names)
+        checks, rows = chosen(CHECKS, names), []
         for number, name in enumerate(checks, 1):
             progress(f"Check {number} of {len(checks)}: {name}")
             rows.append(await run_check(deployment, name))
@@ -305,8 +313,9 @@ async def _run(config: Config, checks: Mapping[str, Check]) -> int:
 def main(arguments: Sequence[str]) -> int:
     start_logging()
     config, options = parse_command("isoserve verify", arguments, {"checks": ("value", [])})
-    checks = chosen(CHECKS, options.get("checks"))
+    # A misspelled check is refused before the model loads.
+    chosen({**CHECKS, **pooling.CHECKS}, options.get("checks"))
     # The engine's threads own the cores.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     progress("Loading the model")
-    return uvloop.run(_run(config, checks))
+    return uvloop.run(_run(config, options.get("checks")))

@@ -1,11 +1,14 @@
 """`isoserve verify --url`: the checks that need only HTTP."""
 
+import asyncio
 import random
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
+from isoserve.cli.verify import pooling
 from isoserve.cli.verify.answers import CHAT, COMPLETIONS, Answer, Failure, Json
 from isoserve.cli.verify.compare import Finding, Verdict, compare, is_copy
 from isoserve.cli.verify.report import Row, Skipped, chosen, conclude, progress
@@ -18,6 +21,10 @@ _TOPICS = (
 )
 _WORDS = "stay kind brief clear and use plain words when you give a short true answer to each user"
 _SLOW_SECONDS = 0.5
+
+
+class _NoRoute(SetupError):
+    """The model answers neither chats nor completions."""
 
 
 class Question(NamedTuple):
@@ -60,7 +67,7 @@ class Session:
                 return self.route
             except Failure as failure:
                 failures.append(f"{self.route}: {failure}")
-        raise SetupError(f"No route answers ({'; '.join(failures)}); check --url and --model.")
+        raise _NoRoute(f"No route answers ({'; '.join(failures)}); check --url and --model.")
 
     def _try(self, fields: Json) -> Answer | None:
         try:
@@ -216,9 +223,34 @@ CHECKS: dict[str, Callable[[Session, Row], str]] = {
 }
 
 
+def _check_embeddings(server: Server, names: str | None) -> int | None:
+    """Returns the exit status, or None if the model gives no embeddings either."""
+    for takes_salt in (True, False):
+        with suppress(Failure):
+            server.embed(["Hello"], {"cache_salt": "verify"} if takes_salt else {})
+            break
+    else:
+        return None
+
+    async def ask(inputs: list[str], salt: str) -> list[list[float]]:
+        return await asyncio.to_thread(server.embed, inputs, {"cache_salt": salt} if takes_salt else {})
+
+    print(f"{server.model!r} at {server.address}, through /embeddings\n")
+    context = server.models.get(server.model, {}).get("max_model_len")
+    return asyncio.run(
+        pooling.check_pooling(ask, pooling.sample_texts(context if isinstance(context, int) else 256), names)
+    )
+
+
 def check_server(server: Server, names: str | None, tolerance: float) -> int:
+    chosen({**CHECKS, **pooling.CHECKS}, names)
+    try:
+        session = Session(server, tolerance)
+    except _NoRoute:
+        if (status := _check_embeddings(server, names)) is None:
+            raise
+        return status
     checks, rows = chosen(CHECKS, names), []
-    session = Session(server, tolerance)
     for number, (name, check) in enumerate(checks.items(), 1):
         progress(f"Check {number} of {len(checks)}: {name}")
         rows.append(row := Row(name))

@@ -1,4 +1,4 @@
-"""A client for a running server, which calls only its list of models and its two completion routes."""
+"""A client for a running server, which calls only its list of models, completions and embeddings."""
 
 import json
 import time
@@ -49,6 +49,20 @@ class Server:
         return model
 
     def ask(self, route: str, body: Json, delay: float = 0.0) -> list[Answer]:
+        return read_answers(self._post(route, body, delay))
+
+    def embed(self, inputs: list[str], fields: Json) -> list[list[float]]:
+        data = self._post("/embeddings", {"model": self.model, "input": inputs} | fields)
+        try:
+            entries = sorted(json.loads(data)["data"], key=lambda entry: entry["index"])
+            vectors = [list(map(float, entry["embedding"])) for entry in entries]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            vectors = []
+        if len(vectors) != len(inputs):
+            raise Failure(f"{self.address} didn't answer with an embedding for each input")
+        return vectors
+
+    def _post(self, route: str, body: Json, delay: float = 0.0) -> bytes:
         """Sends a request, and reads the reply `delay` seconds later. A bad URL or key is a `SetupError`."""
         retries = 0
         while True:
@@ -70,4 +84,4 @@ class Server:
                 raise Failure(str(error)) from None
             else:
                 self._has_answered = True
-                return read_answers(data)
+                return data

@@ -11,7 +11,7 @@ from isoserve.errors import SetupError
 
 _GIB = 2**30
 # For Python, the tokenizer and logits.
-_OVERHEAD_BYTES = 300 * 2**20
+OVERHEAD_BYTES = 300 * 2**20
 # For a GPU's context and kernels, and the allocator's slack. NCCL gets as much again.
 _GPU_OVERHEAD_BYTES = _GIB
 # vLLM's default.
@@ -73,7 +73,8 @@ def size_cache(
     one rank, and all bytes are one rank's. Where ranks divide the cache, the size is that of them all.
     """
     num_shards = config.decode_context_parallel_size
-    overhead = _GPU_OVERHEAD_BYTES * min(2, config.tensor_parallel_size) if gpu else _OVERHEAD_BYTES
+    overhead = _GPU_OVERHEAD_BYTES * min(2, config.tensor_parallel_size) if gpu else OVERHEAD_BYTES
+    weight_bytes += config.neighbour_bytes // (1 if gpu else config.local_world_size)
     left = memory - weight_bytes - overhead
     if 0 < left <= step_bytes:
         raise SetupError(
@@ -99,13 +100,16 @@ def size_cache(
         flag, blocks = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes // block_bytes
     elif config.gpu_memory_utilization is not None or gpu:
         allowed = int(memory * (config.gpu_memory_utilization or _GPU_UTILIZATION)) - (memory - left)
-        flag, blocks = "--gpu-memory-utilization", max(0, allowed) // block_bytes
+        flag, blocks = "--gpu-memory-utilization", max(0, allowed) // config.num_cache_sharers // block_bytes
     else:
         # Blocks that a window has passed still serve the prefix cache, so this limit counts them.
         limit = config.max_num_seqs * -(-pages_for(length) // num_shards)
         default = min(max(_DEFAULT_BYTES // block_bytes, 2 * needed), limit)
         default += -(-min(max(_DEFAULT_BYTES, 16 * state_bytes), max_states * state_bytes) // block_bytes)
-        flag, blocks = "--kv-cache-memory-bytes", min(default, left // 2 // block_bytes)
+        flag, blocks = (
+            "--kv-cache-memory-bytes",
+            min(default, left // 2 // config.num_cache_sharers // block_bytes),
+        )
     if state_bytes and config.num_gpu_blocks_override is not None:
         states = min(max_states, max(_MIN_STATES_BESIDE_BLOCKS, blocks * block_bytes // state_bytes))
     elif state_bytes:

@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import tokenizers
 
@@ -21,6 +21,14 @@ _LETTERS = frozenset(_BYTE_OF)
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 NOT_UNICODE = "The text can't be tokenized; check that it is valid Unicode."
 _CHUNK_CHARACTERS = 2**16
+
+
+class Slot(NamedTuple):
+    """A place in an input: for the first or the second `text`, or else for one special `token`."""
+
+    text: int | None
+    token: int = 0
+    token_type: int = 0
 
 
 def longest_text(tokens: int) -> int:
@@ -60,6 +68,11 @@ class BaseTokenizer(ABC):
 
     @abstractmethod
     def _find_bytes(self, token: int) -> bytes: ...
+
+    def frame(self, num_texts: int, add_special_tokens: bool) -> list[Slot]:
+        """Return the layout of an input of one text or two, with any special tokens around them."""
+        start = self.encode("", add_special_tokens)
+        return [*(Slot(None, token) for token in start), *map(Slot, range(num_texts))]
 
     def exceeds(self, text: str, limit: int) -> bool:
         """Return whether `text` is clearly longer than `limit` tokens.
@@ -136,6 +149,7 @@ class Tokenizer(BaseTokenizer):
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self._backend = backend
+        self._frames: dict[tuple[int, bool], list[Slot]] = {}
         self.settings = settings
         """`tokenizer_config.json`, with the chat template and the named tokens resolved."""
         self.named_tokens = {
@@ -169,6 +183,19 @@ class Tokenizer(BaseTokenizer):
             raise RequestError(NOT_UNICODE) from error
         ids: list[int] = encoding.ids
         return ids
+
+    def frame(self, num_texts: int, add_special_tokens: bool) -> list[Slot]:
+        if (key := (num_texts, add_special_tokens)) not in self._frames:
+            sample = self._backend.encode(
+                "a", "a" if num_texts == 2 else None, add_special_tokens=add_special_tokens
+            )
+            places = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+            slots = [Slot(text, token if text is None else 0, kind) for text, token, kind in places]
+            # The sample text may be several tokens, which get one slot.
+            self._frames[key] = [
+                slot for at, slot in enumerate(slots) if slot.text is None or slot not in slots[:at]
+            ]
+        return self._frames[key]
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)

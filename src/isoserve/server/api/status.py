@@ -51,7 +51,9 @@ class StatusRoutes:
         self._started = int(time.time())
 
     async def health(self, request: Request) -> Response:
-        return Response(status_code=200 if self._service.client.healthy else 503)
+        return Response(
+            status_code=200 if any(each.client.healthy for each in self._service.services) else 503
+        )
 
     async def version(self, request: Request) -> Response:
         return json_response(Version(__version__))
@@ -77,19 +79,24 @@ class StatusRoutes:
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         query = convert(dict(request.query_params), ResetQuery)
-        success = await self._service.client.reset_prefix_cache(query.reset_running_requests)
-        return json_response(Success(success))
+        results = [
+            await each.client.reset_prefix_cache(query.reset_running_requests)
+            for each in self._service.services
+        ]
+        return json_response(Success(all(results)))
 
     def _model_cards(self) -> list[ModelCard]:
-        config = self._service.config
-        names = served_names(config)
-        cards = [self._model_card(name, self._started, config.model, None) for name in names]
-        for name, adapter in self._service.client.adapters.named.items():
-            parent = adapter.module.base_model_name or names[0]
-            cards.append(self._model_card(name, adapter.created, adapter.module.path, parent))
+        cards = []
+        for service in self._service.services:
+            config, length = service.config, service.processor.info.max_model_len
+            names = served_names(config)
+            cards += [self._model_card(name, self._started, config.model, None, length) for name in names]
+            for name, adapter in service.client.adapters.named.items():
+                parent = adapter.module.base_model_name or names[0]
+                cards.append(self._model_card(name, adapter.created, adapter.module.path, parent, length))
         return cards
 
-    def _model_card(self, name: str, created: int, root: str, parent: str | None) -> ModelCard:
+    def _model_card(self, name: str, created: int, root: str, parent: str | None, length: int) -> ModelCard:
         permission = {
             "id": f"modelperm-{secrets.token_hex(8)}",
             "object": "model_permission",
@@ -109,6 +116,6 @@ class StatusRoutes:
             owned_by="vllm",
             root=root,
             parent=parent,
-            max_model_len=self._service.processor.info.max_model_len,
+            max_model_len=length,
             permission=[permission],
         )

@@ -52,6 +52,7 @@ class Plan:
 def make_plan(service: Service, request: GenerationRequest, budget: RenderBudget) -> Plan:
     """Renders and tokenizes the prompts, and creates the replies. Their grammars are not compiled yet."""
     processor, server, body, params = service.processor, service.config.server, request.body, request.params
+    processor.require_generation()
     if isinstance(request.inputs, Chat):
         chat, sources = request.inputs, [service.render(request.inputs.conversation, budget)]
     else:

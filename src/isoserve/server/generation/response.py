@@ -16,7 +16,7 @@ from isoserve.server.generation.pieces import BodyWriter, json_pieces
 
 # While a parser holds a stream's text back, the stream sends a comment this often to show that it is alive.
 _KEEP_ALIVE_SECONDS = 10
-_JSON_HEADERS = [(b"content-type", b"application/json")]
+JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
 class Formatter(ABC):
@@ -56,7 +56,7 @@ class GenerationResponse:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self.events.running(receive) as job:
             writer = self.writer(send)
-            watcher = asyncio.create_task(_stop_on_disconnect(job, writer, receive))
+            watcher = asyncio.create_task(stop_on_disconnect(job, writer, receive))
             try:
                 if self.events.plan.request.body.stream:
                     await self.stream(job, writer)
@@ -67,7 +67,7 @@ class GenerationResponse:
                 watcher.cancel()
 
     def writer(self, send: Send) -> BodyWriter:
-        headers = sse.HEADERS if self.events.plan.request.body.stream else _JSON_HEADERS
+        headers = sse.HEADERS if self.events.plan.request.body.stream else JSON_HEADERS
         return BodyWriter(send, headers, self.events.service.turns)
 
     async def stream(self, job: Job, writer: BodyWriter) -> None:
@@ -103,7 +103,7 @@ class GenerationResponse:
         return reply
 
 
-async def _stop_on_disconnect(job: Job, writer: BodyWriter, receive: Receive) -> None:
+async def stop_on_disconnect(job: Job, writer: BodyWriter, receive: Receive) -> None:
     await disconnected(receive)
     writer.client_left = True
     job.fail(hung_up())

@@ -53,8 +53,8 @@ class Tensors(ABC):
     def read_embedding(self, module: str, vocabulary: int, width: int) -> Stored | MetaTensor:
         return self.read(f"{module}.weight", vocabulary, width)
 
-    def read_vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return cast(Array, self.read(name, size)).float32()
+    def read_vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return cast(Array, self.read(name, *shape)).float32().ravel()
 
     def read_optional(self, name: str) -> list[float]:
         """Return the numbers of a small tensor of any shape, or none if it isn't stored."""

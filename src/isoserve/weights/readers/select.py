@@ -5,6 +5,7 @@ from typing import Any
 
 from isoserve.config import Config
 from isoserve.errors import SetupError
+from isoserve.weights import sentence_transformers
 from isoserve.weights.locate import ModelFiles
 from isoserve.weights.quantization import SIDE_FILES
 from isoserve.weights.readers.base import Reader
@@ -13,7 +14,14 @@ from isoserve.weights.readers.mistral import CONSOLIDATED, PARAMS, MistralReader
 from isoserve.weights.readers.safetensors import INDEX
 
 # Only these small files are downloaded at first, so an unsupported model is refused before its weights are.
-_CONFIG_FILES = (CONFIG, PARAMS, INDEX, f"{CONSOLIDATED}.index.json", *SIDE_FILES)
+_CONFIG_FILES = (
+    CONFIG,
+    PARAMS,
+    INDEX,
+    f"{CONSOLIDATED}.index.json",
+    *SIDE_FILES,
+    *sentence_transformers.FILES,
+)
 
 
 def choose_reader(

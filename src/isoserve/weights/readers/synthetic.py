@@ -85,9 +85,9 @@ class MetaTensors(_FromConfig):
         self.parameters += math.prod(shape)
         return MetaTensor(shape)
 
-    def read_vector(self, name: str, size: int) -> NDArray[np.float32]:
-        self.parameters += size
-        return np.broadcast_to(np.float32(0), size)
+    def read_vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        self.parameters += math.prod(shape)
+        return np.broadcast_to(np.float32(0), math.prod(shape))
 
     def _quantized(self, name: str, outputs: int, inputs: int, code: Code, group_size: int) -> MetaTensor:
         self.parameters += outputs * inputs

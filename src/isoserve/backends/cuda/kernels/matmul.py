@@ -309,17 +309,21 @@ def add_splits(
 
 @triton.jit(do_not_specialize=["rows", "first", "count"])
 def embed(
-    tokens, out, rows, first, count, width, scale, codes, scales, stride, group_size,
+    tokens, out, rows, first, count, width, scale, codes, scales, stride, group_size, token_types, vocabulary,
     CODE: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, PER_SCALE: tl.constexpr,
 ):  # fmt: skip
     """Look up embeddings. This rank holds `count` tokens from `first` on, and gives zeros for the others."""
     own, start = block(ROWS), tl.program_id(1) * BLOCK_K
-    lines = tl.load(tokens + own, own < rows, 0).to(tl.int64) - first
+    ids = tl.load(tokens + own, own < rows, 0).to(tl.int64)
+    lines = ids % vocabulary - first
     held = (lines >= 0) & (lines < count)
     lines = tl.where(held, lines, 0)
     values = _load_weights(
         codes, scales, None, None, lines, start, width, stride, group_size, CODE, BLOCK_K, PER_SCALE, False
     )
     columns = start + tl.arange(0, BLOCK_K)[None, :]
-    values = tl.where(held[:, None], values.to(tl.float32) * scale, 0.0)
+    values = values.to(tl.float32) * scale
+    if token_types is not None:
+        values += tl.load(token_types + ids[:, None] // vocabulary * width + columns, columns < width, 0.0)
+    values = tl.where(held[:, None], values, 0.0)
     tl.store(out + own[:, None] * width + columns, values, (own < rows)[:, None] & (columns < width))

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from isoserve.backends.base import Batch, LogprobsReport, StepSpan
 from isoserve.backends.cache_layout import CacheLayout
@@ -87,12 +89,13 @@ class CudaProgram:
         self._sampler_inputs = buffer(SETTINGS_WORDS * space.max_rows + SAMPLER_LIST_WORDS)
         self._results = buffer(space.max_rows + REPORT_WORDS)
 
-        runs = itertools.groupby([*builder.operations, builder.lm_heads[0]], lambda op: op.logits_rows_only)
+        runs = itertools.groupby([*builder.operations, *builder.lm_heads[:1]], lambda op: op.logits_rows_only)
         self.segments = [Segment(list(run), only, GraphCache(space.device, traffic)) for only, run in runs]
         # Only the first rank samples, so the sampler's graphs must not displace those that all ranks share.
         self.sampler_graphs = GraphCache(space.device, traffic)
         self._running = threading.Lock()
         self._aborted = self._unfinished = False
+        self._num_logits_rows = 0
 
     def run(self, batch: Batch, rows: list[StepSpan]) -> Results:
         results: Results = [], {}
@@ -106,7 +109,7 @@ class CudaProgram:
         return results
 
     def _run(self, batch: CudaBatch, rows: list[StepSpan]) -> Results:
-        spans = Spans(batch, rows)
+        spans, self._num_logits_rows = Spans(batch, rows), sum(span[3] for span in rows)
         shapes = [spans.shape(only, self.space.max_rows) for only in (False, True)]
         size = shapes[False].rows / _ROWS_PER_TIMEOUT + spans.attention_pairs / _PAIRS_PER_TIMEOUT
         timeout = self._timeout * (1 + size)
@@ -126,7 +129,7 @@ class CudaProgram:
             table = SamplerTable(batch, rows, logits_rows.shape.rows, self.builder.sampler.vocab_size)
             inputs, results = self._send_sampler_table(table), results.with_room_for(table.result_words)
         for index, first in enumerate(range(0, shapes[True].rows, SLICE_ROWS)):
-            if logits_rows and index:
+            if logits_rows and 0 < index < len(self.builder.lm_heads):
                 plan = partial(self._plan, [self.builder.lm_heads[index]], logits_rows, page_tables)
                 self.segments[-1].graphs.run(None, plan, timeout)
             if table:
@@ -240,6 +243,10 @@ class CudaProgram:
             for segment in self.segments:
                 segment.graphs.clear()
             self._running.release()
+
+    def rows(self) -> NDArray[np.float32]:
+        assert self.builder.result is not None
+        return self.builder.result[: self._num_logits_rows].cpu().numpy()
 
     def read_pages(self, pages: list[int]) -> bytes:
         return self.cache.read_pages(pages)

@@ -1,0 +1,3 @@
+from isoserve import PoolingParams
+
+__all__ = ["PoolingParams"]

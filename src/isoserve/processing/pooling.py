@@ -1,0 +1,274 @@
+"""Validates the inputs of embedders, classifiers and rerankers, and turns them into engine requests."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isoserve.bounds import INT64_MIN, brief, check_integer
+from isoserve.errors import RequestError
+from isoserve.pooling_params import PoolingParams
+from isoserve.processing.processor import Processor, check_cache_salt
+from isoserve.processing.reply import Reply
+from isoserve.processing.templates.budget import UNLIMITED, RenderBudget
+from isoserve.processing.tokenizer.base import Side
+from isoserve.request import Pooling, PoolingInfo, PoolingTask, Request, Sampling
+from isoserve.sampling_params import SamplingParams
+
+_NO_SAMPLING, _NO_TEXT = Sampling(max_tokens=0), SamplingParams(detokenize=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """How a request's inputs become tokens, and how they are queued."""
+
+    # The most tokens to keep of an input. -1 is the model's limit, and None refuses a longer input.
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side = "right"
+    add_special_tokens: bool = True
+    priority: int = 0
+    cache_salt: str | None = None
+    # For scoring. 0 is no limit.
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    budget: RenderBudget = UNLIMITED
+    # A limit on the tokens of all the inputs together.
+    max_total_tokens: float = math.inf
+
+
+class Scoring(NamedTuple):
+    """The replies that a list of pairs needs. A pair has one of its own, or else two embeddings."""
+
+    replies: list[Reply]
+    pairs: list[tuple[Reply, ...]]
+
+    def scores(self) -> list[float]:
+        return [
+            float(values_of(pair[0])[0]) if len(pair) == 1 else _cosine(*map(values_of, pair))
+            for pair in self.pairs
+        ]
+
+
+def values_of(reply: Reply) -> NDArray[np.float32]:
+    """Return a finished reply's vector or scores, or for a task by token a row of them for each token."""
+    values, pooling = np.frombuffer(reply.pooled, "<f4"), reply.request.pooling
+    return values.reshape(len(reply.request.prompt), -1) if pooling and pooling.mode == "all" else values
+
+
+def _cosine(a: NDArray[np.float32], b: NDArray[np.float32]) -> float:
+    def dot(x: NDArray[np.float32], y: NDArray[np.float32]) -> float:
+        # Each product is exact in float64, and `fsum` rounds only once.
+        return math.fsum((x.astype(np.float64) * y).tolist())
+
+    return dot(a, b) / max(math.sqrt(dot(a, a) * dot(b, b)), 1e-24)
+
+
+def _share(first: int, second: int, room: int) -> tuple[int, int]:
+    """Return how many tokens each text of a pair keeps.
+
+    As in transformers, the longer one gives way first.
+    """
+    shorter = min(first, second, room // 2)
+    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+
+
+class PoolingProcessor:
+    """Prepares one request's inputs, as `Processor` does for generation. The server and `LLM` use it."""
+
+    def __init__(self, processor: Processor, options: InputOptions, param: str = "input") -> None:
+        """`param` is the request field that errors about an input name."""
+        if processor.info.pooling is None:
+            raise RequestError(
+                "This model generates text, and gives no vectors or scores; ask a model that pools, "
+                "or serve this one with --runner pooling.",
+                "model",
+            )
+        self.info: PoolingInfo = processor.info.pooling
+        self._processor, self._options, self._param = processor, options, param
+        self._context, keep = processor.info.max_model_len, options.truncate_prompt_tokens
+        if keep is not None and not (
+            check_integer("truncate_prompt_tokens", keep, -1) and keep <= self._context
+        ):
+            raise RequestError(
+                f"truncate_prompt_tokens must be -1, or from 1 to {self._context}.", "truncate_prompt_tokens"
+            )
+        self._keep, self._num_tokens = self._context if keep == -1 else keep, 0
+        check_integer("priority", options.priority, INT64_MIN)
+        check_cache_salt(options.cache_salt)
+
+    def pooling(self, task: PoolingTask | None, params: PoolingParams) -> Pooling:
+        """Check that the model can do the task, or else its own first one, and fill in its defaults."""
+        info, task = self.info, task or params.task or self.info.tasks[0]
+        if task not in info.tasks or params.task not in (None, task):
+            raise RequestError(
+                f"This model can't do the task {brief(task if task not in info.tasks else params.task)} "
+                "here; "
+                f"its tasks are {' and '.join(info.tasks)}.",
+                "model",
+            )
+        if (dimensions := params.dimensions) is not None:
+            self._check_dimensions(check_integer("dimensions", dimensions, 1))
+        return Pooling(
+            mode="all" if task.startswith("token_") else info.mode,
+            dimensions=None if info.labels else dimensions or info.dimensions,
+            use_activation=info.use_activation
+            if params.use_activation is None
+            else bool(params.use_activation),
+        )
+
+    def _check_dimensions(self, count: int) -> None:
+        info, problem = self.info, None
+        if info.labels:
+            problem = "applies only to embeddings; leave it out"
+        elif count > info.width:
+            problem = f"may be at most {info.width}"
+        elif count < info.width and not info.is_matryoshka:
+            problem = (
+                "would cut vectors that this model's config doesn't say can be cut; leave it out, or "
+                "serve the "
+                """model with --hf-overrides '{"is_matryoshka": true}'"""
+            )
+        elif info.matryoshka_dimensions and count not in (info.width, *info.matryoshka_dimensions):
+            problem = f"must be one of {', '.join(map(str, info.matryoshka_dimensions))}"
+        if problem:
+            raise RequestError(f"dimensions {problem}.", "dimensions")
+
+    def reply(self, index: int, source: str | Iterable[int], pooling: Pooling) -> Reply:
+        """Return the empty reply to input number `index`, which is text or token ids."""
+        if isinstance(source, str):
+            return self._framed(index, [self._encode(source)], pooling)
+        try:
+            tokens = [operator.index(token) for token in source]
+        except TypeError:
+            raise RequestError(f"Input {index} must be text or a list of token ids.", self._param) from None
+        size = self._processor.info.vocab_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise RequestError(
+                f"Input {index} has token ids outside 0 to {size - 1}; send text, or this model's own ids. "
+                "LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False.",
+                self._param,
+            )
+        return self._reply(index, self._cut(tokens, self._keep), pooling)
+
+    def scoring(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
+        """Pair one query with every document, or each query with the document at its own index."""
+        if not documents or len(queries) not in (1, len(documents)):
+            raise RequestError(
+                "Send one query and some documents, or as many queries as documents.", self._param
+            )
+        if not all(isinstance(text, str) for text in (*queries, *documents)):
+            raise RequestError("Queries and documents must be text.", self._param)
+        if len(self.info.labels) > 1:
+            raise RequestError(
+                f"This model has {len(self.info.labels)} labels, and scoring needs one; classify instead.",
+                "model",
+            )
+        pooling, options = self.pooling("classify" if self.info.labels else "embed", params), self._options
+        firsts, seconds = (
+            [self._encode(text)[: check_integer(name, limit, 0) or None] for text in texts]
+            for texts, name, limit in (
+                (queries, "max_tokens_per_query", options.max_tokens_per_query),
+                (documents, "max_tokens_per_doc", options.max_tokens_per_doc),
+            )
+        )
+        if not self.info.labels:
+            left, right = (
+                [self._framed(i, [ids], pooling) for i, ids in enumerate(side)] for side in (firsts, seconds)
+            )
+            return Scoring([*left, *right], [(left[i % len(left)], reply) for i, reply in enumerate(right)])
+        replies = []
+        for index, document in enumerate(seconds):
+            own = index % len(queries)
+            if self.info.is_encoder:
+                replies.append(self._framed(index, [firsts[own], document], pooling))
+            else:
+                replies.append(
+                    self._decoder_pair(
+                        index, (queries[own], documents[index]), (firsts[own], document), pooling
+                    )
+                )
+        return Scoring(replies, [(reply,) for reply in replies])
+
+    def _decoder_pair(
+        self, index: int, texts: tuple[str, str], tokens: tuple[list[int], list[int]], pooling: Pooling
+    ) -> Reply:
+        """A decoder reads a pair as one text.
+
+        `--chat-template` lays that out, and otherwise the two are joined.
+        """
+        processor, options = self._processor, self._options
+        tokenizer, limits = (
+            processor.require_tokenizer(self._param),
+            (options.max_tokens_per_query, options.max_tokens_per_doc),
+        )
+        query, document = (
+            tokenizer.decode(ids) if limit and len(ids) == limit else text
+            for text, ids, limit in zip(texts, tokens, limits, strict=True)
+        )
+        if not processor.has_own_template:
+            return self.reply(index, query + document, pooling)
+        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        prompt = processor.template.render(
+            messages, add_generation_prompt=False, variables=options.template_variables, budget=options.budget
+        )
+        return self.reply(index, prompt, pooling)
+
+    def _encode(self, text: str) -> list[int]:
+        """Return a text's own tokens. Of a very long text, that is only more than enough of them."""
+        tokenizer = self._processor.require_tokenizer(self._param)
+        text = text.lower() if self.info.lowercases else text
+        return tokenizer.encode_enough(text, False, self._context, self._options.truncation_side)
+
+    def _cut(self, tokens: list[int], count: int | None) -> list[int]:
+        if count is None or len(tokens) <= count:
+            return tokens
+        return tokens[:count] if self._options.truncation_side == "right" else tokens[len(tokens) - count :]
+
+    def _framed(self, index: int, texts: list[list[int]], pooling: Pooling) -> Reply:
+        """Put the special tokens around one text or two. Truncation spares them."""
+        frame = self._processor.require_tokenizer(self._param).frame(
+            len(texts), self._options.add_special_tokens
+        )
+        if self._keep:
+            if (room := self._keep - (len(frame) - len(texts))) < 0:
+                raise RequestError(
+                    "truncate_prompt_tokens leaves no room for the special tokens.", "truncate_prompt_tokens"
+                )
+            shares = _share(len(texts[0]), len(texts[1]), room) if len(texts) == 2 else (room,)
+            texts = [self._cut(tokens, share) for tokens, share in zip(texts, shares, strict=True)]
+        size, tokens = self._processor.info.vocab_size, []
+        for slot in frame:
+            own = [slot.token] if slot.text is None else texts[slot.text]
+            self._processor.check_tokens(self._param, own)
+            offset = size * min(slot.token_type, self.info.num_token_types - 1)
+            tokens += [token + offset for token in own] if offset else own
+        return self._reply(index, tokens, pooling)
+
+    def _reply(self, index: int, tokens: list[int], pooling: Pooling) -> Reply:
+        if not tokens:
+            raise RequestError(f"Input {index} has no tokens; send at least one.", self._param)
+        if len(tokens) > self._context:
+            raise RequestError(
+                f"This model's maximum context length is {self._context} tokens. Input {index} has at least "
+                f"{len(tokens)}; shorten it or set truncate_prompt_tokens.",
+                self._param,
+            )
+        options, self._num_tokens = self._options, self._num_tokens + len(tokens)
+        if self._num_tokens > options.max_total_tokens:
+            raise RequestError(
+                f"A request may have at most {options.max_total_tokens} tokens; split it.", self._param
+            )
+        request = Request(
+            id=0,
+            prompt=tokens,
+            sampling=_NO_SAMPLING,
+            pooling=pooling,
+            priority=options.priority,
+            cache_salt=options.cache_salt,
+        )
+        return Reply(request, _NO_TEXT, None, None)
