@@ -71,7 +71,8 @@ def gelu(x: Vector) -> Vector:
     for coefficient in (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796):
         series = (series + coefficient) * t
     tail = series * exp(x * x / -2)
-    return x * np.where(x < 0, tail, 1 - tail)
+    result: Vector = x * np.where(x < 0, tail, 1 - tail)
+    return result
 
 
 def softmax(x: Vector) -> Vector:
