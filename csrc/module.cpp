@@ -26,6 +26,14 @@ void pack(Matrix* self, Device& device, Arena& arena, const std::vector<Source>&
   if (bias) self->set_bias(biases);
 }
 
+// Returns the input that each of a matrix's columns multiplies, or nothing if they are in order.
+std::vector<int> column_order(const MaybeArray<1>& order, int inputs) {
+  std::vector<int> columns = to_vector<int>(order);
+  require(!order || (columns.size() == size_t(inputs) && all_below(inputs, columns.data(), columns.data() + inputs)),
+          "the order doesn't fit");
+  return columns;
+}
+
 void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<Part>& parts, int inputs, Format format,
                  int groups_per_scale, const MaybeArray<1>& table, int steps, const MaybeArray<1>& order,
                  Activation gate, const MaybeArray<1>& bias) {
@@ -65,9 +73,7 @@ void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<P
                 fits(scales, coded) && fits(zeros, zeroed),
             "a part has the wrong shape");
   }
-  std::vector<int> columns = to_vector<int>(order);
-  require(!order || (columns.size() == size_t(inputs) && all_below(inputs, columns.data(), columns.data() + inputs)),
-          "the order doesn't fit");
+  std::vector<int> columns = column_order(order, inputs);
   pack(self, device, arena, sources, inputs, coding, gate, bias);
   self->order = std::move(columns);
 }
@@ -75,7 +81,7 @@ void make_matrix(Matrix* self, Device& device, Arena& arena, const std::vector<P
 // Each part is rows of blocks, and a scale for each row.
 void make_block_matrix(Matrix* self, Device& device, Arena& arena,
                        const std::vector<std::pair<Array<2>, Array<2>>>& parts, int inputs, BlockType type,
-                       Activation gate, const MaybeArray<1>& bias) {
+                       Activation gate, const MaybeArray<1>& bias, const MaybeArray<1>& order) {
   Coding coding = block_coding(type);
   require(inputs > 0 && inputs <= kWidest && inputs % (coding.blocks.groups * kGroup) == 0,
           "the rows aren't whole blocks");
@@ -87,7 +93,9 @@ void make_block_matrix(Matrix* self, Device& device, Arena& arena,
     sources.push_back({reinterpret_cast<const char*>(data_of<uint8_t, 2>(bytes)), int(bytes.shape(0)), Dtype::kFloat32,
                        data_of<float, 2>(scales), nullptr, false});
   }
+  std::vector<int> columns = column_order(order, inputs);
   pack(self, device, arena, sources, inputs, coding, gate, bias);
+  self->order = std::move(columns);
 }
 
 size_t copy_bytes(const Cache& cache, const std::vector<int>& pages) {
@@ -207,7 +215,7 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .def("__init__", make_matrix, "device"_a, "arena"_a, "parts"_a, "inputs"_a, "format"_a, "groups_per_scale"_a,
            "table"_a.none(), "steps"_a, "order"_a.none(), "gate"_a, "bias"_a.none(), nb::keep_alive<1, 3>())
       .def("__init__", make_block_matrix, "device"_a, "arena"_a, "parts"_a, "inputs"_a, "type"_a, "gate"_a,
-           "bias"_a.none(), nb::keep_alive<1, 3>())
+           "bias"_a.none(), "order"_a.none() = nb::none(), nb::keep_alive<1, 3>())
       .def_rw("activation", &Matrix::activation)
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs)

@@ -110,8 +110,12 @@ class Quantized:
     order: NDArray[np.int32] | None = None
 
     def float32(self) -> NDArray[np.float32]:
-        if self.code in BLOCK_SIZES:
-            return _decode_blocks(self.code, self.codes) * self.scales
+        weights = (
+            _decode_blocks(self.code, self.codes) * self.scales if in_blocks(self) else self._scaled_levels()
+        )
+        return weights if self.order is None else weights[:, np.argsort(self.order)]
+
+    def _scaled_levels(self) -> NDArray[np.float32]:
         groups = np.arange(self.inputs) // self.group_size
         levels: NDArray[Any]
         if self.code == "float8":
@@ -125,7 +129,7 @@ class Quantized:
             if self.zeros is not None:
                 levels = levels.astype(np.float32) - self.zeros[:, groups]
         weights: NDArray[np.float32] = levels * self.scales[:, groups]
-        return weights if self.order is None else weights[:, np.argsort(self.order)]
+        return weights
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ PAGE_SIZE = 16
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 Quantization = Literal[
     "int8", "int8-hadamard", "int4", "fp8", "bitsandbytes", "gptq", "awq", "compressed-tensors", "modelopt",
-    "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4",
+    "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4", "gguf",
 ]  # fmt: skip
 
 # The headings of `--help`, in order.
@@ -256,7 +256,7 @@ class Peer(msgspec.Struct, frozen=True):
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """All the settings of one deployment. `resolve` builds it once, and every process gets a copy."""
 
-    model: Annotated[str, _model("a folder or a Hugging Face hub id; the same as MODEL")]
+    model: Annotated[str, _model("a folder, a GGUF file or a Hugging Face hub id; the same as MODEL")]
     revision: Annotated[str | None, _model("the hub branch, tag or commit")] = None
     download_dir: Annotated[str | None, _model("where hub files are kept")] = None
     hf_token: Annotated[
@@ -267,9 +267,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     folders: dict[str, bytes] = {}
     hf_overrides: Annotated[dict[str, Any], _model("values that replace those of config.json")] = {}
     load_format: Annotated[
-        Literal["auto", "hf", "mistral", "dummy"],
+        Literal["auto", "hf", "mistral", "gguf", "dummy"],
         _model(
-            "auto, hf, safetensors, mistral, bitsandbytes, or dummy for random weights",
+            "auto, hf, safetensors, mistral, gguf, bitsandbytes, or dummy for random weights",
             synonyms={"safetensors": "auto"},
         ),
     ] = "auto"

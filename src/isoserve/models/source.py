@@ -24,7 +24,6 @@ from isoserve.weights.loader import Loader
 from isoserve.weights.lora import LowRank
 from isoserve.weights.memory_estimator import MemoryEstimator, NominalBackend
 from isoserve.weights.multimodal import text_config, text_name
-from isoserve.weights.quantization import find_scheme
 from isoserve.weights.readers.base import Tensors
 from isoserve.weights.readers.select import choose_reader
 from isoserve.weights.readers.synthetic import RandomTensors
@@ -108,7 +107,7 @@ class ModelSource:
         self.model.fit_context(None if config.max_model_len == -1 else config.max_model_len)
         eos = common.eos_token_id
         self.eos_token_ids = (eos,) if isinstance(eos, int) else tuple(eos)
-        self.scheme = find_scheme(fields, reader.files.folder)
+        self.scheme = reader.scheme(fields)
         on_load = self._format_on_load()
 
         self._tensors: Tensors = (
@@ -142,7 +141,8 @@ class ModelSource:
 
     def _format_on_load(self) -> Format | None:
         """Return the format to which --quantization converts the weights as they load, if it does."""
-        asked = self._config.quantization
+        # vLLM's users name the format of a GGUF file, which may hold plain weights.
+        asked = None if self._config.quantization == "gguf" else self._config.quantization
         if asked and self.scheme and asked not in self.scheme.names:
             raise SetupError(
                 f"The checkpoint is already quantized with {self.scheme.names[0]}; "

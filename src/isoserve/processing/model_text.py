@@ -9,11 +9,12 @@ import msgspec
 from isoserve.config import Config
 from isoserve.errors import SetupError
 from isoserve.processing.grammar.guided_decoding import GuidedDecoding
+from isoserve.processing.model_data import ModelData
 from isoserve.processing.templates.chat import ChatFormat
 from isoserve.processing.tokenizer.base import BaseTokenizer
-from isoserve.processing.tokenizer.loading import FILES, load_text, model_type_in
+from isoserve.processing.tokenizer.loading import FILES, load_text
 from isoserve.sampling_params import SamplingParams
-from isoserve.weights.locate import locate, read_json
+from isoserve.weights.locate import read_json
 
 _SAMPLING_KEYS = (
     "temperature",
@@ -35,16 +36,15 @@ class ModelText:
     """
 
     def __init__(self, config: Config) -> None:
-        folder = locate(config.model, [*FILES, "generation_config.json"], config.revision, config)
+        model = ModelData(config.model, config.revision, config, [*FILES, "generation_config.json"])
         self.tokenizer: BaseTokenizer | None = None
         self.template: ChatFormat | None = None
         if not config.text.skip_tokenizer_init:
-            self.tokenizer, self.template = load_text(config, folder)
+            self.tokenizer, self.template = load_text(config, model)
         source = self.template.source if self.template else None
-        self.guided_decoding = GuidedDecoding(config.text, model_type_in(folder), _joined(source))
+        self.guided_decoding = GuidedDecoding(config.text, model.model_type, _joined(source))
 
-        config_file = folder / "generation_config.json"
-        from_model = read_json(config_file) if config_file.is_file() else {}
+        from_model = model.generation_config()
         from_user = _user_generation_config(config)
         values = (from_model if config.text.generation_config == "auto" else {}) | from_user
         defaults = {

@@ -205,7 +205,7 @@ class Loader:
         return scales[0], scales[1]
 
     def embedding(self, name: str, vocabulary: int, width: int) -> Linear:
-        table = self.tensors.read_embedding(name, vocabulary, width)
+        table = self.tensors.read_embedding(name, vocabulary, width, self.scheme)
         return self._pack(name, [table], _embedding_format(self.format, self.dtype))
 
     def embedding_and_head(
@@ -215,7 +215,7 @@ class Loader:
         format = _embedding_format(self.format, self.dtype)
         if tied and f"{embedding}.weight" not in self.tensors and f"{head}.weight" in self.tensors:
             embedding, head = head, embedding
-        table = self.tensors.read_embedding(embedding, vocabulary, width)
+        table = self.tensors.read_embedding(embedding, vocabulary, width, self.scheme)
         packed = output = self._pack(embedding, [table], format)
         if not tied or f"{head}.weight" in self.tensors:
             stored = self._read(head, vocabulary, width)

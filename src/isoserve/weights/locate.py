@@ -37,6 +37,10 @@ def locate(
         revision = known.name if is_snapshot else revision
     if Path(name).is_dir():
         return Path(name)
+    if not os.path.exists(name) and (
+        name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf")
+    ):
+        raise SetupError(f"The path {name!r} doesn't exist; check it.")
     # This import is slow, and a local model doesn't need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import IncompleteSnapshotError
@@ -107,6 +111,7 @@ class ModelFiles:
         """Return the object in the JSON file that describes the model."""
         if not self.has(file):
             raise SetupError(
-                f"{self._name!r} has no {file}; name a model in the Hugging Face layout or Mistral's."
+                f"{self._name!r} has no {file}; name a model in the Hugging Face layout or Mistral's, "
+                "or for GGUF add the type, as in NAME:Q4_K_M."
             )
         return read_json(self.folder / file)

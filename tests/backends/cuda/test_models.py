@@ -5,6 +5,7 @@ import pytest
 
 from isoserve import LLM
 from support.driver import FORMATS, all_scores
+from support.gguf_files import KERNEL_TYPES, write_gguf
 from support.gpus import cases, needs_triton, slow, start
 from support.newer_families import NEWER
 from support.numpy_backend import NumpyModel
@@ -119,3 +120,13 @@ def test_pooling_is_close_to_the_cpu_and_the_same_in_any_batch(tmp_path, family)
         max(np.abs(a - b).max() for a, b in zip(together, encoded(cpu, sources, **task), strict=True)) < 1e-5
     )
     assert same_bits(encoded(gpu, sources[1], **task), together[1:2])
+
+
+@pytest.mark.parametrize("types", [KERNEL_TYPES[:6], KERNEL_TYPES[6:]])
+def test_gguf_types_give_the_logits_of_their_decoded_weights(tmp_path, types):
+    file = write_gguf(tmp_path / "m.gguf", *types, source=tmp_path / "source")
+    engines = (
+        start(model, logprobs_mode="raw_logits", dtype="float32")
+        for model in (file, str(tmp_path / "source"))
+    )
+    assert np.allclose(*(all_scores(engine, tokens(5)) for engine in engines), atol=1e-4)

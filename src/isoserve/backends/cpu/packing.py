@@ -103,7 +103,7 @@ class Packer:
             rows = [(part.codes, part.scales) for part in cast(Sequence[Quantized], parts)]
             kind = native.BlockType[first.code]
             return native.Matrix(
-                self.device, self.arena, rows, first.inputs, kind, native.Activation[gate], bias
+                self.device, self.arena, rows, first.inputs, kind, native.Activation[gate], bias, first.order
             )
         name: str = format
         groups_per_scale, table, order = 0, None, None

@@ -21,18 +21,19 @@ _FAMILIES = {
 _PARSERS = {family: parser for parser, families in _FAMILIES.items() for family in families}
 # Some models of a family write another syntax, which their chat template then shows.
 _EXCEPTIONS = {
-    "hermes": ("<function=", "qwen3_coder"),
-    "llama3_json": ("<tool_call>", "hermes"),
-    "granite": ("</tool_call>", "hermes"),
-    "deepseek_v31": ("```json", "deepseek_v3"),
-    "glm47": ("</arg_key>\n", "glm45"),
+    "hermes": {"<function=": "qwen3_coder"},
+    "llama3_json": {"<tool_call>": "hermes", "[TOOL_CALLS]": "mistral"},
+    "granite": {"</tool_call>": "hermes"},
+    "deepseek_v31": {"```json": "deepseek_v3"},
+    "glm47": {"</arg_key>\n": "glm45"},
+    # A GGUF file gives Qwen3-Next the family of Qwen3.5.
+    "qwen3_coder": {'<tool_call>\\n{\\"name': "hermes"},
 }
 
 
 def tool_parser_of(model_type: str, template: str) -> str | None:
     """Return the value of `--tool-call-parser` for a model, or None if its family has no syntax for calls."""
     parser = _PARSERS.get(model_type.removesuffix("_text"))
-    if parser in _EXCEPTIONS:
-        sign, other = _EXCEPTIONS[parser]
-        return other if sign in template else parser
-    return parser
+    return next(
+        (other for sign, other in _EXCEPTIONS.get(parser or "", {}).items() if sign in template), parser
+    )

@@ -148,7 +148,7 @@ class Tokenizer(BaseTokenizer):
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-        self._backend = backend
+        self.backend = backend
         self._frames: dict[tuple[int, bool], list[Slot]] = {}
         self.settings = settings
         """`tokenizer_config.json`, with the chat template and the named tokens resolved."""
@@ -171,14 +171,14 @@ class Tokenizer(BaseTokenizer):
 
     @property
     def size(self) -> int:
-        size: int = self._backend.get_vocab_size()
+        size: int = self.backend.get_vocab_size()
         # There may be a gap before the added tokens.
         return max(size, max(self.added_ids, default=0) + 1)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             # Unlike `encode`, this releases the GIL and skips the offsets.
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except Exception as error:
             raise RequestError(NOT_UNICODE) from error
         ids: list[int] = encoding.ids
@@ -186,7 +186,7 @@ class Tokenizer(BaseTokenizer):
 
     def frame(self, num_texts: int, add_special_tokens: bool) -> list[Slot]:
         if (key := (num_texts, add_special_tokens)) not in self._frames:
-            sample = self._backend.encode(
+            sample = self.backend.encode(
                 "a", "a" if num_texts == 2 else None, add_special_tokens=add_special_tokens
             )
             places = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
@@ -198,11 +198,11 @@ class Tokenizer(BaseTokenizer):
         return self._frames[key]
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text
 
     def spelling(self, token: int) -> str:
-        return self._backend.id_to_token(token) or ""
+        return self.backend.id_to_token(token) or ""
 
     def _find_bytes(self, token: int) -> bytes:
         spelling = self.spelling(token)
@@ -216,5 +216,5 @@ class Tokenizer(BaseTokenizer):
         return self._join(["a", spelling])[1:].encode() if spelling else b""
 
     def _join(self, spellings: list[str]) -> str:
-        decoder = self._backend.decoder
+        decoder = self.backend.decoder
         return str(decoder.decode(spellings)) if decoder else " ".join(spellings)

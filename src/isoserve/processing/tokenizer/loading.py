@@ -13,8 +13,9 @@ import importlib.resources
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tokenizers
@@ -24,11 +25,15 @@ from isoserve.config import Config
 from isoserve.errors import SetupError
 from isoserve.ipc.channel import Channel, ChannelClosedError
 from isoserve.ipc.child import ChildProcess, run_as_child
+from isoserve.processing.model_data import ModelData
 from isoserve.processing.templates.chat import ChatFormat, ChatTemplate
 from isoserve.processing.tokenizer import tiktoken
 from isoserve.processing.tokenizer.base import BaseTokenizer, Tokenizer
 from isoserve.processing.tokenizer.cache import read_entry, write_entry
 from isoserve.weights.locate import locate, read_json
+
+if TYPE_CHECKING:
+    from isoserve.weights.readers.gguf.header import Header
 
 FILES = (
     "config.json",
@@ -45,28 +50,45 @@ FILES = (
 )
 
 
-def load_text(config: Config, model_folder: Path) -> tuple[BaseTokenizer, ChatFormat]:
-    """Load the configured tokenizer and its chat format. `model_folder` has the model's own files."""
+def load_text(config: Config, model: ModelData) -> tuple[BaseTokenizer, ChatFormat]:
+    """Load the configured tokenizer and its chat format."""
     name, revision = _source(config)
-    located = (name, revision) == (config.model, config.revision)
-    folder = model_folder if located else locate(name, FILES, revision, config)
+    source = (
+        model
+        if (name, revision) == (config.model, config.revision)
+        else ModelData(name, revision, config, FILES)
+    )
+    if source.gguf:
+        return _with_template(_load_gguf(source.gguf), config, model)
+    folder = source.folder
     if file := _mistral_file(config, folder):
         return _load_mistral(file, config)
-    tokenizer = _load_tokenizer(config, folder)
+    return _with_template(_load_tokenizer(config, folder), config, model)
+
+
+def _with_template(tokenizer: Tokenizer, config: Config, model: ModelData) -> tuple[Tokenizer, ChatFormat]:
     mode, has_template = config.text.tokenizer_mode, tokenizer.settings.get("chat_template")
-    if mode == "deepseek_v32" or (
-        mode == "auto" and not has_template and model_type_in(model_folder) == "deepseek_v32"
-    ):
+    if mode == "deepseek_v32" or (mode == "auto" and not has_template and model.model_type == "deepseek_v32"):
         template = importlib.resources.files("isoserve.processing.templates") / "deepseek_v32.jinja"
         tokenizer.settings["chat_template"] = template.read_text(encoding="utf-8")
     return tokenizer, ChatTemplate(tokenizer, config.text)
 
 
-def model_type_in(folder: Path) -> str:
-    """Return the family of the model in `folder`, or "" if its files don't say."""
-    if (folder / "config.json").is_file():
-        return str(read_json(folder / "config.json").get("model_type", ""))
-    return "mistral" if (folder / "params.json").is_file() else ""
+def _load_gguf(header: "Header") -> Tokenizer:
+    from isoserve.processing.tokenizer.gguf import describe
+
+    own = {key: value for key, value in header.metadata.items() if key.startswith("tokenizer.")}
+    digest = hashlib.sha256(msgspec.msgpack.encode(("gguf", __version__, own))).hexdigest()
+    return _cached(digest, lambda: describe(header).encode())
+
+
+def _cached(digest: str, describe: Callable[[], bytes]) -> Tokenizer:
+    if cached := read_entry(digest):
+        # An entry that this release of `tokenizers` can't read is made again.
+        with contextlib.suppress(Exception):
+            return _parse(cached)
+    write_entry(digest, description := describe())
+    return _parse(description)
 
 
 def _load_tokenizer(config: Config, folder: Path) -> Tokenizer:
@@ -87,25 +109,28 @@ def _load_tokenizer(config: Config, folder: Path) -> Tokenizer:
             digest.update(os.fsencode(file.name) + b"\0" + hashlib.sha256(file.read_bytes()).digest())
     except OSError as error:
         raise SetupError(f"Can't read the tokenizer's files ({error}); check their permissions.") from error
-    if cached := read_entry(digest.hexdigest()):
-        # An entry that this release of `tokenizers` can't read is made again.
-        with contextlib.suppress(Exception):
-            return _parse(cached)
 
-    description, problem = _describe_in_child(folder, trust)
-    if problem:
-        raise SetupError(
-            f"Can't load a tokenizer from {name!r} ({problem}); repair its files or pass --tokenizer."
-        )
-    write_entry(digest.hexdigest(), description)
-    return _parse(description)
+    def describe() -> bytes:
+        description, problem = _describe_in_child(folder, trust)
+        if problem:
+            raise SetupError(
+                f"Can't load a tokenizer from {name!r} ({problem}); repair its files or pass --tokenizer."
+            )
+        return description
+
+    return _cached(digest.hexdigest(), describe)
 
 
 def load_hf_tokenizer(config: Config) -> Any:
     """Load the same tokenizer as a transformers object, for `LLM.get_tokenizer`."""
     name, revision = _source(config)
-    folder = locate(name, FILES, revision, config)
-    if file := _mistral_file(config, folder):
+    source = ModelData(name, revision, config, FILES)
+    if source.gguf:
+        tokenizer = _load_gguf(source.gguf)
+        return _transformers().PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer.backend, **tokenizer.settings
+        )
+    if file := _mistral_file(config, folder := source.folder):
         return _transformers().MistralCommonBackend(file)
     if tiktoken.is_kimi(folder):
         return tiktoken.load_kimi(folder)

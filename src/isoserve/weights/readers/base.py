@@ -50,7 +50,9 @@ class Tensors(ABC):
         """
         return self.read(f"{module}.weight", experts, inputs)
 
-    def read_embedding(self, module: str, vocabulary: int, width: int) -> Stored | MetaTensor:
+    def read_embedding(
+        self, module: str, vocabulary: int, width: int, scheme: "Scheme | None"
+    ) -> Stored | MetaTensor:
         return self.read(f"{module}.weight", vocabulary, width)
 
     def read_vector(self, name: str, *shape: int) -> NDArray[np.float32]:
@@ -105,6 +107,10 @@ class Reader(ABC):
     @abstractmethod
     def read_config(self) -> dict[str, Any]:
         """Return the model's config, with the fields of a `config.json`."""
+
+    @abstractmethod
+    def scheme(self, fields: dict[str, Any]) -> "Scheme | None":
+        """Return how the weights are quantized, if they are. `fields` is the config, after overrides."""
 
     @abstractmethod
     def open_tensors(self, rename: Rename, head_dim: int) -> Tensors:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from isoserve.weights.quantization import find_scheme
+from isoserve.weights.quantization.base import Scheme
 from isoserve.weights.readers.base import Reader, Rename, Tensors
 from isoserve.weights.readers.safetensors import SINGLE, Checkpoint, fetch_weights
 
@@ -13,6 +15,9 @@ class HuggingFaceReader(Reader):
 
     def read_config(self) -> dict[str, Any]:
         return self.files.read_config(CONFIG)
+
+    def scheme(self, fields: dict[str, Any]) -> Scheme | None:
+        return find_scheme(fields, self.files.folder)
 
     def open_tensors(self, rename: Rename, head_dim: int) -> Tensors:
         return Checkpoint(fetch_weights(self.files, SINGLE), rename=rename)

@@ -7,6 +7,8 @@ from typing import Any
 from isoserve.backends.stored import Array
 from isoserve.errors import SetupError
 from isoserve.weights.multimodal import text_config
+from isoserve.weights.quantization import find_scheme
+from isoserve.weights.quantization.base import Scheme
 from isoserve.weights.readers.base import Reader, Rename, Tensors
 from isoserve.weights.readers.huggingface import CONFIG
 from isoserve.weights.readers.safetensors import Checkpoint, fetch_weights, weight_files
@@ -151,6 +153,9 @@ class MistralReader(Reader):
         """Download the weights if necessary, and return whether every file of them exists."""
         folder = fetch_weights(self.files, CONSOLIDATED)
         return all((folder / file).exists() for file in weight_files(self.files.folder, CONSOLIDATED))
+
+    def scheme(self, fields: dict[str, Any]) -> Scheme | None:
+        return find_scheme(fields, self.files.folder)
 
     def open_tensors(self, rename: Rename, head_dim: int) -> Tensors:
         return _ConsolidatedCheckpoint(fetch_weights(self.files, CONSOLIDATED), rename, head_dim)

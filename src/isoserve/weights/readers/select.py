@@ -9,6 +9,7 @@ from isoserve.weights import sentence_transformers
 from isoserve.weights.locate import ModelFiles
 from isoserve.weights.quantization import SIDE_FILES
 from isoserve.weights.readers.base import Reader
+from isoserve.weights.readers.gguf.location import find_gguf
 from isoserve.weights.readers.huggingface import CONFIG, HuggingFaceReader
 from isoserve.weights.readers.mistral import CONSOLIDATED, PARAMS, MistralReader
 from isoserve.weights.readers.safetensors import INDEX
@@ -37,6 +38,17 @@ def choose_reader(
     As in vLLM, Mistral's layout is preferred where a checkpoint has both. That holds only if its weights
     are all there and `check_config`, which raises `SetupError` for an unsupported model, accepts it.
     """
+    if parts := find_gguf(name, revision, config):
+        if config.load_format == "dummy":
+            raise SetupError("--load-format dummy needs a config.json, and not a GGUF file; remove the flag.")
+        # The gguf package is slow to import, and other layouts don't need it.
+        from isoserve.weights.readers.gguf.reader import GgufReader
+
+        return GgufReader(parts, config)
+    if "gguf" in (config.load_format, config.quantization):
+        raise SetupError(
+            f"{name!r} names no GGUF file; give the file's path, or add its type as in {name}:Q4_K_M."
+        )
     files = ModelFiles(name, revision, config, _CONFIG_FILES)
     hugging_face, mistral = HuggingFaceReader(files), MistralReader(files)
     requested = {config.load_format, config.config_format} & {"hf", "mistral"}

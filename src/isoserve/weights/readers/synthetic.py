@@ -24,6 +24,14 @@ class _FromConfig(Tensors):
             return self._quantized(module, outputs, inputs, layout.code, layout.group_size or inputs)
         return self.read(f"{module}.weight", outputs, inputs)
 
+    def read_embedding(
+        self, module: str, vocabulary: int, width: int, scheme: Scheme | None
+    ) -> Stored | MetaTensor:
+        # Only GGUF quantizes embeddings.
+        return self.read_matrix(
+            module, vocabulary, width, scheme if scheme and "gguf" in scheme.names else None
+        )
+
     @abstractmethod
     def _quantized(
         self, name: str, outputs: int, inputs: int, code: Code, group_size: int

@@ -1,0 +1,87 @@
+"""Finds the GGUF files that a model's name stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from isoserve.config import Config
+from isoserve.errors import SetupError, reading_model
+from isoserve.weights.locate import locate
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_TYPED = re.compile(r"(.+):(\w[\w.-]*)")
+_MAX_LISTED = 12
+
+
+@reading_model()
+def find_gguf(name: str, revision: str | None, config: Config) -> list[Path]:
+    """Return the parts of the GGUF model `name` in order, or nothing if it has another layout.
+
+    The name may be a file, a folder, or a folder or hub id with a type after a colon.
+    """
+    if os.path.isfile(name):
+        return _with_other_parts(Path(name))
+    if os.path.isdir(name):
+        if any(Path(name, file).exists() for file in ("config.json", "params.json")):
+            return []
+        files = _files_in(Path(name))
+        return _with_other_parts(Path(name, _choose(files, name, None))) if files else []
+    if not (typed := _TYPED.fullmatch(name)):
+        return []
+    source, kind = typed.groups()
+    # An engine that replaces another must find the same commit.
+    known = Path(os.fsdecode(config.folders.get(name, source)))
+    if known.is_dir():
+        return _with_other_parts(known / _choose(_files_in(known), source, kind))
+    chosen = _choose(_files_on_hub(source, revision, config), source, kind)
+    pattern = _PART.sub(r"-*-of-\2", glob.escape(chosen))
+    return _with_other_parts(locate(source, [pattern], revision, config, missing=True) / chosen)
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    """Leave out other files, vision towers, and every part of a split file but the first."""
+    found = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted(name for name in found if not (part := _PART.search(name)) or int(part[1]) == 1)
+
+
+def _files_in(folder: Path) -> list[str]:
+    return _models_among(
+        str(file.relative_to(folder)) for depth in ("*", "*/*") for file in folder.glob(depth)
+    )
+
+
+def _files_on_hub(repository: str, revision: str | None, config: Config) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return _models_among(list_repo_files(repository, revision=revision, token=config.hf_token))
+    except Exception:
+        # Offline, the cache has the files. Otherwise this reports why the hub can't be used.
+        return _files_in(locate(repository, [], revision, config))
+
+
+def _choose(files: list[str], source: str, kind: str | None) -> str:
+    matching = files
+    if kind:
+        ending = re.compile(rf"(^|[-._/]){re.escape(kind)}\.gguf$", re.IGNORECASE)
+        # A longer name is a variant, as `UD-Q4_K_M` is of `Q4_K_M`.
+        matching = [file for file in files if ending.search(_PART.sub("", file))]
+        matching = [file for file in matching if len(file) == min(map(len, matching))]
+    if len(matching) == 1:
+        return matching[0]
+    if not files:
+        raise SetupError(f"{source!r} has no GGUF file; name it without a type after a colon.")
+    problem = f"has no GGUF file of the type {kind}" if not matching else "has several GGUF models"
+    listed = ", ".join(map(repr, files[:_MAX_LISTED])) + (" and others" if files[_MAX_LISTED:] else "")
+    raise SetupError(
+        f"{source!r} {problem}; name one by its path, or by its type after a colon. It has {listed}."
+    )
+
+
+def _with_other_parts(file: Path) -> list[Path]:
+    if not (part := _PART.search(file.name)):
+        return [file]
+    count = max(1, int(part[2]))
+    return [file.with_name(_PART.sub(rf"-{number:05}-of-\2", file.name)) for number in range(1, count + 1)]
