@@ -21,6 +21,8 @@ import limits
 from isoserve.cli.bench import WORKLOADS, Target, measure
 from servers import Server, serve
 
+GENERATING = ["solo", "prefill", "batch", "chat", "long"]
+
 
 class Comparison:
     """Runs the servers of a plan, and collects their rates and the machine's limits."""
@@ -94,7 +96,7 @@ def main() -> None:
     plan = tomllib.loads(options.plan.read_text("utf-8-sig"))
     workloads = {}
     for name, _, chosen in (each.partition(":") for each in options.servers or plan["servers"]):
-        workloads[name] = chosen.split(",") if chosen else plan["servers"][name].get("only", list(WORKLOADS))
+        workloads[name] = chosen.split(",") if chosen else plan["servers"][name].get("only", GENERATING)
         if unknown := set(workloads[name]) - set(WORKLOADS):
             parser.error(f"{min(unknown)!r} is not a workload; choose from {', '.join(WORKLOADS)}")
     comparison = Comparison(plan, options.once)

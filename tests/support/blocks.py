@@ -44,9 +44,7 @@ def random_blocks(code, outputs, inputs, seed=0):
 
 
 def _parts(matrix):
-    """Return each weight's level, scale and minimum, by having the format's own library decode altered
-    blocks.
-    """
+    """Return each weight's level, scale and minimum, by decoding altered blocks."""
     code = matrix.code
 
     def decoded(changes):

@@ -1,6 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek V3's experts, behind ordinary attention with partial RoPE or behind latent
-attention.
-"""
+"""GLM-4.5 to 4.7: DeepSeek V3's experts, behind attention with partial RoPE or latent attention."""
 
 from typing import Annotated, Any
 

@@ -1,6 +1,4 @@
-"""Ministral, which is Mistral with a window in some layers, and Ministral 3, which scales queries by
-position.
-"""
+"""Ministral has a window in some layers, and Ministral 3 scales its queries by position."""
 
 from typing import Annotated, Any
 

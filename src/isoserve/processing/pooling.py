@@ -105,10 +105,9 @@ class PoolingProcessor:
         """Check that the model can do the task, or else its own first one, and fill in its defaults."""
         info, task = self.info, task or params.task or self.info.tasks[0]
         if task not in info.tasks or params.task not in (None, task):
+            refused = task if task not in info.tasks else params.task
             raise RequestError(
-                f"This model can't do the task {brief(task if task not in info.tasks else params.task)} "
-                "here; "
-                f"its tasks are {' and '.join(info.tasks)}.",
+                f"This model can't do the task {brief(refused)} here; its tasks are {' and '.join(info.tasks)}.",
                 "model",
             )
         if (dimensions := params.dimensions) is not None:
@@ -130,8 +129,7 @@ class PoolingProcessor:
         elif count < info.width and not info.is_matryoshka:
             problem = (
                 "would cut vectors that this model's config doesn't say can be cut; leave it out, or "
-                "serve the "
-                """model with --hf-overrides '{"is_matryoshka": true}'"""
+                """serve the model with --hf-overrides '{"is_matryoshka": true}'"""
             )
         elif info.matryoshka_dimensions and count not in (info.width, *info.matryoshka_dimensions):
             problem = f"must be one of {', '.join(map(str, info.matryoshka_dimensions))}"

@@ -40,9 +40,7 @@ def template_variables(chat: Conversation) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Service:
-    """Gives a route the config, the processor, the engine client and the metrics. A server has one for
-    each of its models.
-    """
+    """Gives a route one model's config, processor, engine client and metrics."""
 
     config: Config
     processor: Processor

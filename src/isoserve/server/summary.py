@@ -23,12 +23,11 @@ def summary(config: Config, info: EngineInfo) -> list[str]:
         if pooling.is_encoder:
             lines[-1] = f"Memory{each}: {show_bytes(info.weight_bytes)} of weights. An encoder has no cache."
         lines.append(
-            f"Tasks: {' and '.join(pooling.tasks)}, with {pooling.mode} pooling and {pooling.width} values."
+            f"Tasks: {' and '.join(pooling.tasks)}, with {pooling.mode} pooling and a width of {pooling.width}."
         )
     if info.states:
         lines.append(
             f"Recurrent states{each}: {show_bytes(info.state_bytes)} of that cache holds {info.states:,} "
-            "states and "
-            f"snapshots, so up to {info.max_num_seqs:,} requests run at once."
+            f"states and snapshots, so up to {info.max_num_seqs:,} requests run at once."
         )
     return lines

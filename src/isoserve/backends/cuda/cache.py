@@ -76,9 +76,7 @@ class Cache:
         return next((launcher.tiling for launcher in self.launchers.values()), AttentionTiling())
 
     def _own_bytes(self, pages: list[int]) -> list[torch.Tensor]:
-        """Return views of the bytes that this rank holds of these pages, or of the states numbered after
-        them.
-        """
+        """Return views of this rank's bytes of these pages. Higher numbers stand for states."""
         part, parts = self._shard.part, self._shard.parts
         views = [self.states[page - self.pages] for page in pages if page >= self.pages]
         pages = [page for page in pages if page < self.pages]

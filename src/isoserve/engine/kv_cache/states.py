@@ -47,9 +47,7 @@ class _Holding:
 
 
 def shared_blocks(sequence: Sequence, other: Sequence, start: int, end: int) -> int:
-    """Return the first of the blocks from `start` to `end` in which the two differ, or that `other` can't
-    reuse.
-    """
+    """Return the first block from `start` to `end` that differs, or that `other` can't reuse."""
     end = min(end, other.first_logits_position // PAGE_SIZE, len(sequence.token_ids) // PAGE_SIZE)
     if end <= start or sequence.block_token_ids(start) != other.block_token_ids(start):
         return start

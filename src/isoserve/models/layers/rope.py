@@ -46,9 +46,7 @@ def _warn_of_unused_key(key: str, rope_type: str) -> None:
 
 
 def ropes_by_layer_type(parameters: Any) -> tuple[Any, Any]:
-    """Return `rope_parameters` for the full-attention layers and for the windowed ones, which may be nested
-    in it.
-    """
+    """Return `rope_parameters` for the full-attention layers, and for the windowed ones."""
     if not isinstance(parameters, dict):
         return parameters, parameters
     full, local = parameters.get("full_attention"), parameters.get("sliding_attention")

@@ -52,9 +52,7 @@ def checked_group_size(size: int) -> int | None:
 
 
 def module_aliases(module: str) -> tuple[str, ...]:
-    """Return a module's name and the others that a config may list: inside a multimodal model, and
-    Nemotron's.
-    """
+    """Return a module's name, and its names inside a multimodal model and in Nemotron."""
     others = (module.replace("model.", prefix, 1) for prefix in ("model.language_model.", "backbone."))
     return module, f"language_model.{module}", *others
 

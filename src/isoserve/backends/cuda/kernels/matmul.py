@@ -131,9 +131,7 @@ def _epilogue(
     row_adapters, number, delta, delta_stride, GATE: tl.constexpr, ACTIVATION: tl.constexpr,
     TOP: tl.constexpr,
 ):  # fmt: skip
-    """Add the bias and the adapter's delta, apply the gate or the activation, add the residual, and store the
-    result.
-    """
+    """Add the bias and the adapter's delta, apply any activation, add the residual, and store."""
     inside, adapted = own < outputs, live
     if delta is not None:
         adapter = tl.load(row_adapters + targets // TOP, live, 0)
