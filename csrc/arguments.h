@@ -95,5 +95,7 @@ using Factors = KeepAlive<Adapter>;
 
 // Adds the class Program to the module.
 void bind_program(nb::module_& module);
+// Adds the functions that a vision tower calls.
+void bind_tower(nb::module_& module);
 
 }  // namespace isoserve

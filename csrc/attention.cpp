@@ -246,8 +246,8 @@ void Attention::run(Device& device, const Batch& batch, const AttentionPlan& pla
 void JoinPieces::run(Device& device, const Batch& batch, bool logits_rows_only) const {
   int size = cache->value_size(), padded = round_up(size, kGroup), heads = output.width / size;
   device.pool.run(batch.count(logits_rows_only), [&](int r, int thread) {
-    int position = batch.rows[logits_rows_only ? batch.logits_rows[r] : r].position;
-    unsigned used = stripes_of(first_visible(position, window), position + 1);
+    int row = logits_rows_only ? batch.logits_rows[r] : r;
+    unsigned used = stripes_of(first_visible(batch.rows[row].position, window), batch.visible(row, sees_ahead));
     // In the merge, each rank's piece takes the place of that rank's lowest stripe.
     for (int half = kStripes / 2; half >= cache->parts; half /= 2) used = (used | used >> half) & ((1 << half) - 1);
     auto& partials = *reinterpret_cast<Partials*>(device.local[thread].get<float>(Partials::floats(size)));

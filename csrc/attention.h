@@ -22,6 +22,8 @@ struct Attention {
   std::vector<float> sinks = {};
   // For sparse attention: an `Indexer`'s output.
   Tensor mask = {};
+  // Whether the rows of an image see the whole of it.
+  bool sees_ahead = false;
 
   void store(Device& device, const Batch& batch) const;
   void run(Device& device, const Batch& batch, const AttentionPlan& plan) const;
@@ -37,6 +39,7 @@ struct JoinPieces {
   float value_scale;
   Tensor pieces, output;
   std::vector<float> sinks;
+  bool sees_ahead;
 
   void run(Device& device, const Batch& batch, bool logits_rows_only) const;
 };

@@ -7,7 +7,7 @@
 namespace isoserve {
 
 void AttentionPlan::build(const Batch& batch, bool logits_rows_only, int heads_per_kv, int table, int window,
-                          int least_tiles) {
+                          bool sees_ahead, int least_tiles) {
   queries.clear(), segments.clear(), tiles.clear();
   table_ = table;
   int count = batch.count(logits_rows_only);
@@ -25,7 +25,7 @@ void AttentionPlan::build(const Batch& batch, bool logits_rows_only, int heads_p
     if (runs.empty() || runs.back().pages != pages)
       runs.push_back({output, output, first_visible(position, window) / kPageTokens, 0, pages});
     runs.back().end = output + 1;
-    runs.back().end_page = position / kPageTokens + 1;
+    runs.back().end_page = ceil_div(batch.visible(index(output), sees_ahead), kPageTokens);
   }
   // Sorting by page table puts sequences next to those that they share the most with.
   std::sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) {
@@ -43,7 +43,8 @@ void AttentionPlan::build(const Batch& batch, bool logits_rows_only, int heads_p
   for (const Run& run : runs) {
     int common = previous ? end_of_shared_pages(run, *previous) * kPageTokens : 0;
     for (int output = run.first; output < run.end; ++output) {
-      int visible = batch.rows[index(output)].position + 1, hidden = first_visible(visible - 1, window);
+      int visible = batch.visible(index(output), sees_ahead),
+          hidden = first_visible(batch.rows[index(output)].position, window);
       for (int head = 0; head < heads_per_kv; ++head) {
         int shared = queries.empty() ? 0 : std::min({common, visible, queries.back().visible});
         queries.push_back({index(output), output, head, hidden, visible, shared});

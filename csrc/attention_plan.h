@@ -35,7 +35,8 @@ struct AttentionPlan {
 
   // Tiles get fewer queries if there would otherwise be fewer than `least_tiles`, so that one sequence can use many
   // cores. A window of 0 means full attention.
-  void build(const Batch& batch, bool logits_rows_only, int heads_per_kv, int table, int window, int least_tiles);
+  void build(const Batch& batch, bool logits_rows_only, int heads_per_kv, int table, int window, bool sees_ahead,
+             int least_tiles);
 
  private:
   int table_ = 0;

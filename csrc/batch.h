@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace isoserve {
@@ -36,6 +37,18 @@ struct Span {
   const Adapter* adapter;
 };
 
+// What images change for one row. It is all zeros for ordinary text. See `StepImages` in backends/images.py.
+struct ImageRow {
+  int32_t embedding, rope_shifts[3], ahead;
+};
+
+// A step's images. If there are any `rows`, there is one for each of the step's.
+struct Images {
+  std::span<const ImageRow> rows;
+  const float* embeddings = nullptr;
+  size_t num_embeddings = 0, width = 0;
+};
+
 // `Program::run` expands a step's spans into this, and every recorded operation reads it.
 struct Batch {
   std::vector<Row> rows;
@@ -45,6 +58,13 @@ struct Batch {
   std::vector<const Adapter*> adapters[2];
   // The distance between two page tables of a sequence.
   size_t table_stride = 0;
+  Images images;
+
+  ImageRow image_row(int row) const { return images.rows.empty() ? ImageRow{} : images.rows[row]; }
+  // The end of the positions that a row attends to. In some layers, an image's rows see the whole image.
+  int visible(int row, bool sees_ahead) const {
+    return rows[row].position + 1 + (sees_ahead ? image_row(row).ahead : 0);
+  }
 
   // A sequence has several page tables if its model's layers differ in what they keep. Entries before a row's
   // window are stale: they may name pages that now belong to another sequence.

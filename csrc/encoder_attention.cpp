@@ -29,11 +29,6 @@ void multiply_strips(const float* left, int left_stride, const float* right, int
 
 constexpr auto kStripKernels = for_each_height<kTileRows>([]<int Rows>() { return multiply_strips<Rows>; });
 
-// Some queries of one input. The input's rows start at `first_row`.
-struct QueryRun {
-  int first_row, length, first, end;
-};
-
 struct EncoderTask {
   const EncoderAttention& op;
   QueryRun run;
@@ -113,12 +108,19 @@ struct EncoderTask {
 }  // namespace
 
 void EncoderAttention::run(Device& device, const Batch& batch) const {
-  std::vector<QueryRun> runs;
+  std::vector<QueryRun> inputs;
   for (int end = int(batch.rows.size()), length; end > 0; end -= length) {
     length = batch.rows[end - 1].position + 1;
-    for (int first = 0; first < length; first += kTaskQueries)
-      runs.push_back({end - length, length, first, std::min(length, first + kTaskQueries)});
+    inputs.push_back({end - length, length, 0, length});
   }
+  run(device, inputs);
+}
+
+void EncoderAttention::run(Device& device, std::span<const QueryRun> whole_runs) const {
+  std::vector<QueryRun> runs;
+  for (auto [first_row, length, first, end] : whole_runs)
+    for (; first < end; first += kTaskQueries)
+      runs.push_back({first_row, length, first, std::min(end, first + kTaskQueries)});
   device.pool.run(int(runs.size()) * heads.count, [&](int task, int thread) {
     EncoderTask{*this, runs[task / heads.count], task % heads.count}.attend(device.local[thread]);
   });

@@ -1,9 +1,16 @@
 // An encoder's attention, in which each position sees the whole of its own input, and nothing is cached.
 #pragma once
 
+#include <span>
+
 #include "heads.h"
 
 namespace isoserve {
+
+// Some queries of one input. The input's rows start at `first_row`.
+struct QueryRun {
+  int first_row, length, first, end;
+};
 
 // One layer's attention, which `Program` records. Every input of a step must be there whole.
 struct EncoderAttention {
@@ -17,6 +24,7 @@ struct EncoderAttention {
   Tensor output;
 
   void run(Device& device, const Batch& batch) const;
+  void run(Device& device, std::span<const QueryRun> runs) const;
 };
 
 }  // namespace isoserve

@@ -46,15 +46,19 @@ void Heads::key(int row, int head, int size, float* out) const {
   else assemble_head(*this, row, x + cos_sin.width, x, size, out);
 }
 
-void compute_rope_cos_sin(Device& device, const Batch& batch, const std::vector<float>& frequencies, float scale,
-                          Tensor output) {
+void compute_rope_cos_sin(Device& device, const Batch& batch, const std::vector<float>& frequencies,
+                          const std::vector<int>& axes, float scale, Tensor output) {
   constexpr int kRun = 32;
   int rows = int(batch.rows.size()), half = int(frequencies.size());
   device.pool.run(ceil_div(rows, kRun), [&](int task, int) {
     for (int r = task * kRun; r < std::min(rows, (task + 1) * kRun); ++r) {
-      float *out = output.row(r), position = float(batch.rows[r].position);
+      float* out = output.row(r);
+      ImageRow image = batch.image_row(r);
       // The angle is rounded to float32, as it was when the model was trained.
-      for (int i = 0; i < half; ++i) cos_sin(position * frequencies[i], out[i], out[half + i]);
+      for (int i = 0; i < half; ++i) {
+        float position = float(batch.rows[r].position + (axes.empty() ? 0 : image.rope_shifts[axes[i]]));
+        cos_sin(position * frequencies[i], out[i], out[half + i]);
+      }
       for (int i = 0; i < 2 * half; ++i) out[i] *= scale;
     }
   });

@@ -6,9 +6,10 @@
 
 namespace isoserve {
 
-// Writes each row's cosines, then its sines, times `scale`.
-void compute_rope_cos_sin(Device& device, const Batch& batch, const std::vector<float>& frequencies, float scale,
-                          Tensor output);
+// Writes each row's cosines, then its sines, times `scale`. For multimodal RoPE, `axes` says which of an
+// `ImageRow`'s shifts each frequency takes.
+void compute_rope_cos_sin(Device& device, const Batch& batch, const std::vector<float>& frequencies,
+                          const std::vector<int>& axes, float scale, Tensor output);
 
 // The inputs of one layer's `Attention`. In grouped-query attention the heads lie side by side in `queries`, `keys`
 // and `values`, and RoPE rotates the start of each query and key, which may be all of it or none. The rotated

@@ -291,7 +291,7 @@ NB_MODULE(ISOSERVE_MODULE, m) {
       .def("constrain", constrain_slot)
       .def("bind", bind_slot);
 
-  bind_program(m);
+  bind_program(m), bind_tower(m);
 
   // Lists what this processor can run, built or not, fastest first. Only the portable module is safe to import for
   // this.

@@ -65,7 +65,8 @@ void Program::embed(const Matrix* table, int first, int vocabulary, float scale,
   operations_.push_back([=, this] {
     device_.pool.run(int(batch_.rows.size()), [&](int r, int) {
       float* out = output.row(r);
-      int token = batch_.rows[r].tokens[batch_.rows[r].position], index = token % vocabulary - first;
+      int token = batch_.image_row(r).embedding ? 0 : batch_.rows[r].tokens[batch_.rows[r].position];
+      int index = token % vocabulary - first;
       if (!table || index < 0 || index >= table->outputs) return void(std::fill_n(out, output.width, 0.0f));
       copy_output(*table, index, out);
       for (int k = 0; scale != 1 && k < output.width; ++k) out[k] *= scale;
@@ -75,10 +76,27 @@ void Program::embed(const Matrix* table, int first, int vocabulary, float scale,
   });
 }
 
-void Program::rope_cos_sin(std::vector<float> frequencies, float scale, Tensor output) {
+void Program::rope_cos_sin(std::vector<float> frequencies, float scale, Tensor output, std::vector<int> axes) {
   check_own({output});
+  require((axes.empty() || axes.size() == frequencies.size()) && all_below(3, axes.data(), axes.data() + axes.size()),
+          "the axes don't fit the frequencies");
   require(size_t(output.width) == 2 * frequencies.size(), "the frequencies don't fit their output");
-  operations_.push_back([=, this] { compute_rope_cos_sin(device_, batch_, frequencies, scale, output); });
+  operations_.push_back([=, this] { compute_rope_cos_sin(device_, batch_, frequencies, axes, scale, output); });
+}
+
+void Program::place_images(Tensor rows, int first_column, bool adds) {
+  check_own({rows});
+  require(first_column >= 0, "the column is out of range");
+  image_width_ = std::max(image_width_, size_t(first_column) + rows.width);
+  operations_.push_back([=, this] {
+    const Images& images = batch_.images;
+    for (int r = 0; r < int(images.rows.size()); ++r) {
+      if (!images.rows[r].embedding) continue;
+      const float* own = images.embeddings + (images.rows[r].embedding - 1) * images.width + first_column;
+      float* out = rows.row(r);
+      for (int k = 0; k < rows.width; ++k) out[k] = adds ? out[k] + own[k] : own[k];
+    }
+  });
 }
 
 const Matrix*& Program::prefetch_slot(const Matrix& matrix) {
@@ -214,9 +232,10 @@ void Program::attention(Attention op, int window, bool logits_rows_only) {
   if (op.mask.data) max_length_ = std::min(max_length_, 32 * int64_t(op.mask.width));
   pages_ = std::min(pages_, cache.pages);
   tables_.emplace(op.table, window);
-  operations_.push_back([this, op, &plan = plans_[{logits_rows_only, heads.count, cache.heads, op.table, window}]] {
-    op.run(device_, batch_, plan);
-  });
+  operations_.push_back(
+      [this, op, &plan = plans_[{logits_rows_only, heads.count, cache.heads, op.table, window, op.sees_ahead}]] {
+        op.run(device_, batch_, plan);
+      });
 }
 
 void Program::encoder_attention(EncoderAttention op) {
@@ -353,13 +372,32 @@ void Program::expand(std::span<const Span> spans) {
   }
 }
 
-const std::vector<Choice>& Program::run(const Slots& slots, std::span<const Span> spans) {
+void Program::check_images(std::span<const Span> spans) const {
+  const Images& images = batch_.images;
+  if (images.rows.empty()) return;
+  require(images.rows.size() == batch_.rows.size() && (!images.num_embeddings || images.width >= image_width_),
+          "the images don't fit the step");
+  const ImageRow* row = images.rows.data();
+  for (const Span& span : spans) {
+    // No row sees past its span, or less far than the row before it.
+    for (int later = span.count - 1, least_ahead = 0; later >= 0; --later, ++row) {
+      require(
+          size_t(row->embedding) <= images.num_embeddings && row->ahead >= least_ahead && row->ahead <= later &&
+              std::ranges::all_of(row->rope_shifts, [](int shift) { return shift >= -kWidest && shift <= kWidest; }),
+          "an image's row is out of range");
+      least_ahead = std::max(0, row->ahead - 1);
+    }
+  }
+}
+
+const std::vector<Choice>& Program::run(const Slots& slots, std::span<const Span> spans, Images images) {
   FloatMode mode;
   slots_ = &slots;
-  expand(spans);
+  batch_.images = images;
+  expand(spans), check_images(spans);
   for (auto& [key, plan] : plans_) {
-    auto [logits_rows_only, query_heads, kv_heads, table, window] = key;
-    plan.build(batch_, logits_rows_only, query_heads / kv_heads, table, window,
+    auto [logits_rows_only, query_heads, kv_heads, table, window, sees_ahead] = key;
+    plan.build(batch_, logits_rows_only, query_heads / kv_heads, table, window, sees_ahead,
                ceil_div(device_.pool.threads(), kv_heads * kStripes));
   }
   for (auto& operation : operations_) operation();

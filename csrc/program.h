@@ -33,10 +33,14 @@ class Program {
   // Allocates a tensor that lives as long as the program.
   Tensor tensor(int width);
   // The table, if this rank has any of it, starts at token `first`. Other tokens give zeros. With a table of
-  // `token_types`, a token's id is its word plus `vocabulary` times its type, and that type's row is added.
+  // `token_types`, a token's id is its word plus `vocabulary` times its type, and that type's row is added. The
+  // rows of images take token 0.
   void embed(const Matrix* table, int first, int vocabulary, float scale, Tensor output,
              std::vector<float> token_types);
-  void rope_cos_sin(std::vector<float> frequencies, float scale, Tensor output);
+  void rope_cos_sin(std::vector<float> frequencies, float scale, Tensor output, std::vector<int> axes);
+  // Gives the rows of images the columns of their embeddings that start at `first_column`. With `adds`, those are
+  // added to what the rows have.
+  void place_images(Tensor rows, int first_column, bool adds);
   void linear(const Matrix& matrix, Tensor input, Tensor output, Tensor residual, Norm norm, bool logits_rows_only);
   // Cuts both tensors into a slice for each matrix, which reads the start of its own.
   void per_head(std::vector<const Matrix*> matrices, Tensor input, Tensor output, bool logits_rows_only);
@@ -61,7 +65,7 @@ class Program {
   std::pair<Tensor, int> result() const { return {result_, result_.data ? batch_.count(true) : 0}; }
 
   // Runs one step, and returns a choice for each logits row.
-  const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans);
+  const std::vector<Choice>& run(const Slots& slots, std::span<const Span> spans, Images images = {});
 
  private:
   Tensor allocate(int rows, int width);
@@ -75,18 +79,21 @@ class Program {
   // matrix, for prefetching.
   const Matrix*& prefetch_slot(const Matrix& matrix);
   void expand(std::span<const Span> spans);
+  void check_images(std::span<const Span> spans) const;
 
   Device& device_;
   int max_rows_, pages_ = std::numeric_limits<int>::max(), vocabulary_ = 0;
   bool chooses_ = false, takes_whole_inputs_ = false;
+  // The columns that an image's embeddings must have.
+  size_t image_width_ = 0;
   Tensor result_;
   std::deque<Mapping> buffers_;
   std::vector<Tensor> tensors_;
   const Matrix* first_ = nullptr;
   std::deque<const Matrix*> upcoming_;
   // Layers share attention plans. The key is whether a plan is for logits rows, and its query heads, KV
-  // heads, page table and window.
-  std::map<std::tuple<bool, int, int, int, int>, AttentionPlan> plans_;
+  // heads, page table, window and `sees_ahead`.
+  std::map<std::tuple<bool, int, int, int, int, bool>, AttentionPlan> plans_;
   // Each page table that a layer reads, with that layer's window.
   std::set<std::pair<int, int>> tables_;
   // The table that holds each sequence's `StatePlan`, if the model has recurrent layers.

@@ -36,6 +36,7 @@ void add_attention(Recording& self, const Cache& cache, nb::handle spec, int cou
                    Tensor values, Tensor absorbed, Tensor cos_sin, Tensor output, bool logits_rows_only, Tensor mask) {
   Attention op = to_attention(cache, spec, {count, queries, keys, values, absorbed, cos_sin, {}, {}, false}, output);
   op.mask = mask;
+  read_field(spec, "sees_ahead", op.sees_ahead);
   int window;
   read_field(spec, "window", window);
   self.hold(&cache), self.attention(std::move(op), window, logits_rows_only);
@@ -85,7 +86,17 @@ nb::tuple result_bytes(const Recording& self) {
 
 // Returns the tokens, and by index the (ids, values, ranks) of the rows that asked for logprobs.
 nb::tuple run(Recording& program, const Slots& slots, const std::vector<std::tuple<int, int, int, int>>& tuples,
-              const std::vector<const Factors*>& adapters) {
+              const std::vector<const Factors*>& adapters, const MaybeArray<2>& image_table,
+              const MaybeArray<2>& embeddings) {
+  Images images;
+  if (image_table) {
+    require(embeddings && image_table->shape(1) * sizeof(int32_t) == sizeof(ImageRow),
+            "the images' table has the wrong shape");
+    images = {{reinterpret_cast<const ImageRow*>(data_of<int32_t, 2>(*image_table)), image_table->shape(0)},
+              data_of<float, 2>(*embeddings),
+              embeddings->shape(0),
+              embeddings->shape(1)};
+  }
   require(adapters.empty() || adapters.size() == tuples.size(), "the spans and their adapters differ in number");
   std::vector<Span> spans;
   for (auto [slot, start, count, num_logits_rows] : tuples)
@@ -93,7 +104,7 @@ nb::tuple run(Recording& program, const Slots& slots, const std::vector<std::tup
   const std::vector<Choice>* choices;
   {
     nb::gil_scoped_release unlocked;
-    choices = &program.run(slots, spans);
+    choices = &program.run(slots, spans, images);
   }
   nb::list tokens;
   nb::dict logprobs;
@@ -124,7 +135,9 @@ void bind_program(nb::module_& m) {
             self.hold(table), self.embed(table, first, vocabulary, scale, output, to_vector<float>(token_types));
           },
           "table"_a.none(), "first"_a, "vocabulary"_a, "scale"_a, "output"_a, "token_types"_a.none() = nb::none())
-      .def("rope_cos_sin", &Program::rope_cos_sin)
+      .def("rope_cos_sin", &Program::rope_cos_sin, "frequencies"_a, "scale"_a, "output"_a,
+           "axes"_a = std::vector<int>{})
+      .def("place_images", &Program::place_images)
       .def(
           "linear",
           [](Recording& self, const Matrix& matrix, Tensor input, Tensor output, Tensor residual, nb::handle norm,
@@ -169,14 +182,14 @@ void bind_program(nb::module_& m) {
       .def(
           "join_pieces",
           [](Recording& self, const Cache& cache, int window, float value_scale, Tensor pieces, Tensor output,
-             bool logits_rows_only, const MaybeArray<1>& sinks) {
+             bool logits_rows_only, const MaybeArray<1>& sinks, bool sees_ahead) {
             self.hold(&cache);
             self.join_pieces({&cache, window, cache.dtype == Dtype::kFloat8 ? value_scale : 1, pieces, output,
-                              to_vector<float>(sinks)},
+                              to_vector<float>(sinks), sees_ahead},
                              logits_rows_only);
           },
           "cache"_a, "window"_a, "value_scale"_a, "pieces"_a, "output"_a, "logits_rows_only"_a,
-          "sinks"_a.none() = nb::none())
+          "sinks"_a.none() = nb::none(), "sees_ahead"_a = false)
       .def("collective",
            [](Recording& self, const Gather& how, Tensor from, Tensor to, bool logits_rows_only) {
              require(how.exchange, "there is no other rank");
@@ -190,7 +203,8 @@ void bind_program(nb::module_& m) {
             self.sample(head, first, input, to_norm(norm), gather, chooses, logit_cap);
           },
           "head"_a.none(), "first"_a, "input"_a, "norm"_a, "gather"_a, "chooses"_a, "logit_cap"_a = 0.0f)
-      .def("run", run);
+      .def("run", run, "slots"_a, "spans"_a, "adapters"_a, "image_table"_a.none() = nb::none(),
+           "embeddings"_a.none() = nb::none());
 }
 
 }  // namespace isoserve

@@ -139,10 +139,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Continue each prompt, and return the results in the same order.
-
-        `mm_processor_kwargs` has no effect, since a prompt with an image is refused.
-        """
+        """Continue each prompt, and return the results in the same order."""
         if (prompts is None) == (prompt_token_ids is None):
             raise RequestError("Pass either prompts or prompt_token_ids.", "prompts")
         return self._complete(
@@ -152,6 +149,7 @@ class LLM:
             use_tqdm,
             lora_request,
             priority,
+            image_options=mm_processor_kwargs,
         )
 
     def chat(
@@ -178,8 +176,9 @@ class LLM:
         many = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if many else [messages]
         prompts = [
-            self._processor.template.render(
+            self._processor.render(
                 conversation,
+                mm_processor_kwargs,
                 source=chat_template,
                 content_format=chat_template_content_format,
                 add_generation_prompt=add_generation_prompt,
@@ -323,6 +322,7 @@ class LLM:
         priority: Priorities,
         chats: Sequence[tuple[Sequence[Message], bool]] = (),
         variables: Mapping[str, Any] | None = None,
+        image_options: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Run the prompts in `sources`. If they are rendered chats, `chats` has the messages of each."""
         self._processor.require_generation()
@@ -355,7 +355,7 @@ class LLM:
                 sampling = self._processor.with_history_penalty(sampling, params, *chats[index])
             elif params.history_penalty not in (0, self._processor.defaults.get("history_penalty")):
                 raise RequestError("history_penalty needs messages; use chat.", "history_penalty")
-            content, salt = unpack(source)
+            content, salt = unpack(source, image_options)
             with naming_prompt(index, len(sources)):
                 prompt = self._processor.prompt(
                     content, params, add_special_tokens, tokenization.truncation_side
@@ -476,7 +476,7 @@ class LLM:
             outputs=outputs,
             finished=True,
             num_cached_tokens=first.cached_tokens,
-            system_fingerprint=self._processor.fingerprint(first.request.adapter),
+            system_fingerprint=self._processor.fingerprint(first.request.adapter, bool(prompt.images)),
             lora_request=adapter,
         )
 

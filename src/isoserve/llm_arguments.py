@@ -7,23 +7,28 @@ from typing import Any, NotRequired, TypedDict, TypeVar
 from isoserve.errors import RequestError
 from isoserve.lora.request import LoRARequest
 from isoserve.pooling_params import PoolingParams
+from isoserve.processing.images.prompt import ImagePrompt
 from isoserve.processing.pooling import InputOptions
 from isoserve.processing.tokenization_options import TokenizationOptions
 from isoserve.sampling_params import SamplingParams
 
 
 class TextPrompt(TypedDict):
-    """A prompt as text, with an optional salt for the prefix cache."""
+    """A prompt as text. It may have images, and a salt for the prefix cache."""
 
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 class TokensPrompt(TypedDict):
-    """A prompt as token ids, with an optional salt for the prefix cache."""
+    """A prompt as token ids. It may have images, and a salt for the prefix cache."""
 
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 PromptType = str | TextPrompt | TokensPrompt | list[int]
@@ -67,13 +72,24 @@ def one_each(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:
     return value
 
 
-def unpack(source: Any) -> tuple[Any, Any]:
-    """Return a prompt's text or tokens, and its cache salt."""
+def unpack(source: Any, image_options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+    """Return a prompt's text or tokens, which is an `ImagePrompt` if it has images, and its cache salt."""
     if not isinstance(source, Mapping):
         return source, None
     given = {key: value for key, value in source.items() if value is not None}
-    if others := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+    if others := given.keys() - {"prompt_token_ids", "multi_modal_uuids", *TextPrompt.__annotations__}:
         raise RequestError(
             f"A prompt can't have {', '.join(sorted(map(repr, others)))}; leave it out.", "prompts"
         )
-    return given.get("prompt_token_ids", given.get("prompt")), given.get("cache_salt")
+    content, media = given.get("prompt_token_ids", given.get("prompt")), given.get("multi_modal_data", {})
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        raise RequestError(
+            "multi_modal_data may have only the key image; leave out video and audio.", "prompts"
+        )
+    images = media.get("image", ())
+    if images := images if isinstance(images, list | tuple) else [images]:
+        options = {**(image_options or {}), **given.get("mm_processor_kwargs", {})}
+        content = ImagePrompt(
+            content if isinstance(content, str) else list(map(int, content or ())), images, options
+        )
+    return content, given.get("cache_salt")

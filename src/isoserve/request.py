@@ -63,6 +63,31 @@ class Pooling(msgspec.Struct, frozen=True, kw_only=True):
     use_activation: bool = True
 
 
+class PromptImage(msgspec.Struct, frozen=True, kw_only=True):
+    """One input of the vision tower: a resized image, or one of the tiles that an image was cut into."""
+
+    # Rows of red, green and blue bytes.
+    pixels: bytes
+    height: int
+    width: int
+    # The tower reads a byte as `(byte * rescale_factor - mean) / deviation`, with a mean for each colour.
+    rescale_factor: float
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+    # The SHA-256 of all the above, and of the tower.
+    digest: bytes = b""
+    # Where its tokens lie in the prompt: the start and the length of each run of them.
+    runs: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return sum(self.runs[-1])
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One sequence to continue. A request for `n` choices becomes `n` of these."""
 
@@ -82,6 +107,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     group: int | None = None
     # Every request to a model that pools has this, and a `max_tokens` of 0.
     pooling: Pooling | None = None
+    # In the order of their positions.
+    images: tuple[PromptImage, ...] = ()
 
 
 class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
@@ -178,6 +205,31 @@ class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     lowercases: bool
 
 
+class ImageShape(msgspec.Struct, frozen=True):
+    """The images that a tower takes."""
+
+    # Which of the front end's ways of resizing and marking up images it needs.
+    kind: str
+    patch_size: int
+    # A token stands for a square with this many patches on a side.
+    merge_size: int
+    # The side of an image in pixels, or the longest that it may be. It is 0 if the tower sets none.
+    image_size: int = 0
+
+    @property
+    def token_size(self) -> int:
+        return self.patch_size * self.merge_size
+
+
+class VisionInfo(msgspec.Struct, frozen=True):
+    """What the front end must know of a vision tower."""
+
+    shape: ImageShape
+    digest: str
+    # The most tokens that one input may have, or 0 for any number.
+    max_tokens: int = 0
+
+
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Describes an engine that has started: its model, its arithmetic and its resources."""
 
@@ -202,5 +254,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     ranks: tuple[RankInfo, ...] = ()
     # None for a model that generates.
     pooling: PoolingInfo | None = None
+    # None for a model that reads only text.
+    vision: VisionInfo | None = None
     # Where the model and any draft model were found, by their names. See `Config.folders`.
     folders: dict[str, bytes] = {}

@@ -97,7 +97,7 @@ class FakeProgram:
                 assert state not in written and position <= at <= target[1]
                 written[state] = at, hashes[at - 1 : at if index else end]
 
-    def run(self, batch, rows):
+    def run(self, batch, rows, images=None):
         sampled, reports, reads, sources, written_states = [], {}, [], set(), {}
         unwritable = published_pages(self.cache)
         for slot, start, count, num_logits_rows in rows:

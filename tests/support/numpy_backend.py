@@ -101,7 +101,7 @@ class _Operations:
     def embed_positions(self, table, period=1):
         return table[np.minimum(np.arange(len(self.tokens)) // period, len(table) - 1)]
 
-    def rope_cos_sin(self, frequencies, scale=1.0):
+    def rope_cos_sin(self, frequencies, scale=1.0, axes=()):
         return np.hstack(ops.cos_sin(np.arange(len(self.tokens), dtype=f32)[:, None] * frequencies)) * f32(
             scale
         )

@@ -9,6 +9,7 @@ The other interfaces are in these modules:
 - `shards`: which part of a model each rank holds.
 - `cache_layout`: what each layer keeps in the KV cache.
 - `recurrent`: recurrent layers and their states.
+- `images`: the operations of a vision tower, and images in a step.
 - `links`: how a rank reaches the other ranks.
 """
 
@@ -19,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isoserve.backends.cache_layout import CacheLayout, CacheShape
+from isoserve.backends.images import StepImages, TowerOperations
 from isoserve.backends.operations import Activation, Linear, Operations
 from isoserve.backends.shards import Shard, Split
 from isoserve.backends.stored import Array, Dtype, MetaTensor, Stored
@@ -73,7 +75,9 @@ class Batch(Protocol):
 class Program(Protocol):
     """A recorded forward pass with its KV cache. The engine's runner calls `run` once in each step."""
 
-    def run(self, batch: Batch, rows: list[StepSpan]) -> tuple[list[int], dict[int, LogprobsReport]]:
+    def run(
+        self, batch: Batch, rows: list[StepSpan], images: StepImages | None = None
+    ) -> tuple[list[int], dict[int, LogprobsReport]]:
         """Run a step. Return a token for each logits row, and the requested logprobs by the row's index.
 
         A row inside a prompt gives the prompt's next token.
@@ -141,6 +145,8 @@ class Backend(MatrixBackend[Stored], Protocol):
 
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
         """Put an adapter on the device, given each matrix that it adapts with its `a` and `b`."""
+
+    def tower_operations(self) -> TowerOperations: ...
 
     def rows_per_read(self, format: Format) -> float:
         """Return roughly how many rows take as long to compute as the weights take to read."""

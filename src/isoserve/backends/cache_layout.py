@@ -47,6 +47,8 @@ class AttentionSpec:
     head_size: int
     # How many positions a token attends to, its own included, or 0 for all of them.
     window: int = 0
+    # Whether a token of an image also attends to the rest of that image.
+    sees_ahead: bool = False
 
     def page_shape(self, layers: int, dtype: CacheDtype) -> CacheShape:
         return CacheShape(layers, self.num_kv_heads, self.head_size, dtype)
@@ -60,6 +62,7 @@ class LatentAttentionSpec:
     rope_size: int
     index_size: int = 0
     window = 0
+    sees_ahead = False
 
     def page_shape(self, layers: int, dtype: CacheDtype) -> CacheShape:
         return CacheShape(

@@ -81,6 +81,7 @@ class Attention:
     sinks: NDArray[np.float32] | None = None
     # Whether the queries hold only the logits rows.
     selected: bool = False
+    sees_ahead: bool = False
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,11 @@ class GraphBuilder(Protocol):
 
     def embed_positions(self, table: NDArray[np.float32], period: int, out: Any) -> None: ...
 
-    def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float, out: Any) -> None: ...
+    def place_images(self, x: Any, first_column: int, adds: bool) -> None: ...
+
+    def rope_cos_sin(
+        self, frequencies: NDArray[np.float32], scale: float, axes: Sequence[int], out: Any
+    ) -> None: ...
 
     def linear(
         self, matrix: Any, x: Any, out: Any, residual: Any, norm: Norm | None, logits_rows_only: bool

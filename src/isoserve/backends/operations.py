@@ -95,10 +95,20 @@ class Operations(Protocol):
     def embed_positions(self, table: NDArray[np.float32], period: int = 1) -> Tensor:
         """Give each row the row `position // period` of `table`, or the last one for a later position."""
 
-    def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float = 1.0) -> Tensor:
+    def place_images(self, x: Tensor, level: int) -> None:
+        """Change the rows of `x` that are parts of images. `embed` gives those rows token 0.
+
+        An image's embeddings have one or more levels side by side, each as wide as `x`. Level 0 replaces a
+        row, and a later one is added to it.
+        """
+
+    def rope_cos_sin(
+        self, frequencies: NDArray[np.float32], scale: float = 1.0, axes: Sequence[int] = ()
+    ) -> Tensor:
         """Return RoPE's cosines and then its sines at each row's position, multiplied by `scale`.
 
         Attention rotates two dimensions for each frequency, from the start of a head. There may be none.
+        For multimodal RoPE, `axes` says whether each frequency follows time (0), height (1) or width (2).
         """
 
     def linear(

@@ -125,9 +125,15 @@ class Tracer:
         self._builder.embed_positions(table, period, out.buffer)
         return out
 
-    def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float = 1.0) -> Tensor:
+    def place_images(self, x: Tensor, level: int) -> None:
+        assert not _traced(x).logits_rows_only
+        self._builder.place_images(self._gathered(x), level * x.width, level > 0)
+
+    def rope_cos_sin(
+        self, frequencies: NDArray[np.float32], scale: float = 1.0, axes: Sequence[int] = ()
+    ) -> Tensor:
         out = self._new_tensor(2 * len(frequencies), False)
-        self._builder.rope_cos_sin(frequencies, scale, out.buffer)
+        self._builder.rope_cos_sin(frequencies, scale, axes, out.buffer)
         return out
 
     def linear(
@@ -312,6 +318,7 @@ class Tracer:
             group.shape,
             None if sinks is None else sinks[finished.start : finished.stop],
             _traced(qkv[0]).logits_rows_only,
+            group.spec.sees_ahead,
         )
         inputs = [*parts, *[None] * (4 - len(parts)), _traced(cos_sin).buffer]
         return self._attend(spec, heads, inputs, logits_rows_only)

@@ -76,6 +76,8 @@ def main(arguments: Sequence[str]) -> None:
     }
     if target.pooler:
         lines["Tasks"] = " and ".join(target.pooler.info.tasks)
+    if target.vision:
+        lines["Images"] = f"yes, with {_bytes(target.tower_bytes())} more for the vision tower"
     if target.is_encoder:
         del lines["Cache per token"], lines["Cache per request"]
         lines["Longest input"] = f"{length:,} tokens"

@@ -69,6 +69,9 @@ class Audit:
         """Returns a body for /v1/completions that reproduces the reply, for the log."""
         request, sampling = self.request, self.request.sampling
         body: dict[str, Any] = {"model": model, "return_token_ids": True}
+        if request.images:
+            # The pixels are too large for a log, and the completions route takes none.
+            body["images"] = [image.digest.hex() for image in request.images]
         if sampling.grammar or sampling.bad_words or sampling.history:
             # The API can't take these as the engine does. Scoring the reply gives the same logprobs.
             reply = self.served.tokens[len(self.served.tokens) - self.served.generated :]

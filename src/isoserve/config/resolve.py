@@ -84,7 +84,7 @@ def _check_support(given: Mapping[str, Any], unknown: Sequence[str]) -> None:
     refused = [_unknown(flag) for flag in unknown]
     without_effect = []
     for name, value in given.items():
-        if name in NO_EFFECT or name.startswith("mm_"):
+        if name in NO_EFFECT or (name.startswith("mm_") and name not in SUPPORTED):
             without_effect.append(as_flag(name))
         elif name in REFUSED:
             if not _is_harmless(name, given):
@@ -134,6 +134,8 @@ def _read(name: str, value: Any) -> Any:
         value = flag.synonyms.get(text, text)
     if name == "hf_token" and isinstance(value, bool):
         return None
+    if name == "limit_mm_per_prompt":
+        return _media_limits(value)
     if syntax == "json":
         return parse_json(name, value)
     if syntax in ("values", "repeated"):
@@ -141,6 +143,15 @@ def _read(name: str, value: Any) -> Any:
     if syntax == "size" and isinstance(value, str):
         return parse_size(value) or value
     return value
+
+
+def _media_limits(value: Any) -> Any:
+    """vLLM has taken `image=4,video=0`, then JSON, and then also an object with a `count` for each kind."""
+    if isinstance(value, str) and re.fullmatch(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*", value):
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)}
+    if not isinstance(limits := parse_json("limit_mm_per_prompt", value), dict):
+        return limits
+    return {kind: each.get("count", 999) if isinstance(each, dict) else each for kind, each in limits.items()}
 
 
 def _fold_shorthands(values: dict[str, Any]) -> None:

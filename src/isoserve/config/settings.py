@@ -18,10 +18,10 @@ Quantization = Literal[
 
 # The headings of `--help`, in order.
 GROUPS = (
-    *("model", "engine", "ranks", "adapters", "text and sampling", "tools and structured output"),
+    *("model", "engine", "ranks", "adapters", "images", "text and sampling", "tools and structured output"),
     *("listening", "API", "logging"),
 )
-_model, _engine, _ranks, _adapters, _text, _tools, _listening, _api, _logging = (
+_model, _engine, _ranks, _adapters, _images, _text, _tools, _listening, _api, _logging = (
     partial(Flag, group) for group in GROUPS
 )
 
@@ -386,12 +386,30 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     enable_lora: Annotated[bool, _adapters("allow LoRA adapters", common=True)] = False
     max_lora_rank: Annotated[int, _adapters("the largest rank of an adapter ({default})")] = 16
 
+    language_model_only: Annotated[bool, _images("load no vision tower, and read only text")] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, int], _images("the most images in a prompt, as JSON (999)", syntax="json")
+    ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], _images("values that replace those of preprocessor_config.json")
+    ] = {}
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _images("the only hosts that images may come from (default: public ones)")
+    ] = ()
+    allowed_local_media_path: Annotated[str | None, _images("the folder that file: URLs may read from")] = (
+        None
+    )
+
     logprobs_mode: Annotated[
         LogprobsMode, _text("raw_logprobs, raw_logits, processed_logprobs or processed_logits")
     ] = "raw_logprobs"
 
     text: TextConfig = TextConfig()
     server: ServerConfig = ServerConfig()
+
+    @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else max(0, self.limit_mm_per_prompt.get("image", 999))
 
 
 def served_names(config: Config) -> tuple[str, ...]:

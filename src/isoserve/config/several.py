@@ -10,7 +10,15 @@ from isoserve.config.resolve import parse_json, resolve
 from isoserve.errors import SetupError
 
 # A model takes these from the command line, unless it sets them itself.
-_INHERITED = ("download_dir", "hf_token", "device", "threads", "use_tqdm_on_load")
+_INHERITED = (
+    "download_dir",
+    "hf_token",
+    "device",
+    "threads",
+    "use_tqdm_on_load",
+    "allowed_media_domains",
+    "allowed_local_media_path",
+)
 # Of the server's settings, each model has its own of these.
 _OWN_SERVER_SETTINGS = ("served_model_name", "lora_modules")
 # The first model's value of this is the budget of them all.

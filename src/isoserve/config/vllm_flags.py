@@ -32,7 +32,7 @@ def _flags(**names: str) -> dict[str, Any]:
     return {name: syntax for syntax, listed in names.items() for name in listed.split()}
 
 
-# These tune vLLM's internals and can't change a reply. Nor can every flag that starts with `mm_`.
+# These tune vLLM's internals and can't change a reply. Nor can any other flag that starts with `mm_`.
 _NO_EFFECT: dict[str, Syntax] = _flags(
     switch="""enable_expert_parallel enable_eplb disable_custom_all_reduce disable_cascade_attn
         async_scheduling fully_sharded_loras disable_log_requests enable_reasoning
@@ -42,7 +42,7 @@ _NO_EFFECT: dict[str, Syntax] = _flags(
         api_server_count max_parallel_loading_workers safetensors_load_strategy model_impl swap_space
         guided_decoding_backend num_scheduler_steps max_seq_len_to_capture tokenizer_pool_size
         tokenizer_pool_type tokenizer_pool_extra_config compilation_config attention_config kernel_config
-        limit_mm_per_prompt max_loras max_cpu_loras""",
+        max_loras max_cpu_loras""",
     values="cudagraph_capture_sizes",
 )
 _RARE_NO_EFFECT: dict[str, Syntax] = {
@@ -79,16 +79,15 @@ _RARE_NO_EFFECT: dict[str, Syntax] = {
     ),
     # These tune vLLM's recurrent layers, or apply only to models and inputs that isoserve refuses anyway.
     **_flags(
-        switch="""trust_request_mm_kwargs language_model_only interleave_mm_strings skip_mm_profiling
+        switch="""trust_request_mm_kwargs interleave_mm_strings skip_mm_profiling
             disable_chunked_mm_input enable_tower_connector_lora enable_flash_late_interaction
             enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm
             cohere_is_reasoning_model""",
-        value="""allowed_local_media_path media_io_kwargs video_pruning_rate video_pruning_method
+        value="""media_io_kwargs video_pruning_rate video_pruning_method
             default_mm_loras max_lora_cls_labels mamba_backend mamba_ssu_algorithm mamba_cache_philox_rounds
             mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_cache_mode replayssm_buffer_len
             gdn_prefill_backend kda_prefill_backend kda_decode_backend sparse_indexer_topk_backend
             engram_config cohere_format""",
-        values="allowed_media_domains",
     ),
     # Diagnostics and the HTTP server's plumbing.
     **_flags(

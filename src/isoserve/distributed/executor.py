@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from isoserve.backends.base import Adapter, Batch, LogprobsReport, Program, StepSpan
 from isoserve.backends.cache_layout import CacheLayout
 from isoserve.backends.devices import resolved
+from isoserve.backends.images import StepImages
 from isoserve.backends.links import CpuLink, GpuLink
 from isoserve.config import Config, LogprobsMode, ServerConfig, TextConfig
 from isoserve.config.layout import uses_gloo
@@ -34,6 +35,7 @@ from isoserve.distributed.messages import (
     Span,
     WritePages,
     encode,
+    pack_images,
 )
 from isoserve.distributed.rank import Rank
 from isoserve.distributed.worker_group import WorkerGroup
@@ -134,7 +136,9 @@ class _Program:
     layout: CacheLayout
     workers: WorkerGroup
 
-    def run(self, batch: Batch, rows: list[StepSpan]) -> tuple[list[int], dict[int, LogprobsReport]]:
+    def run(
+        self, batch: Batch, rows: list[StepSpan], images: StepImages | None = None
+    ) -> tuple[list[int], dict[int, LogprobsReport]]:
         assert isinstance(batch, _Batch)
         spans = []
         for slot, start, count, num_logits_rows in rows:
@@ -145,8 +149,8 @@ class _Program:
                 Span((slot, start, count, num_logits_rows), tokens, page_tables, batch.adapters[slot])
             )
         with self.workers.in_lockstep():
-            self.workers.broadcast(Run(self.index, spans))
-            return self.own.run(batch.own, rows)
+            self.workers.broadcast(Run(self.index, spans, images and pack_images(images)))
+            return self.own.run(batch.own, rows, images)
 
     def rows(self) -> NDArray[np.float32]:
         return self.own.rows()

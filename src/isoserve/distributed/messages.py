@@ -8,9 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from isoserve.backends.base import StepSpan
+from isoserve.backends.images import TABLE_WIDTH, StepImages
 from isoserve.request import RankInfo
+
+# The two arrays of `StepImages`, and the shape of the second.
+PackedImages = tuple[bytes, bytes, tuple[int, ...]]
 
 
 class Join(msgspec.Struct, tag=True, kw_only=True):
@@ -83,6 +88,19 @@ class Run(msgspec.Struct, tag=True):
 
     program: int
     spans: list[Span]
+    images: PackedImages | None = None
+
+
+def pack_images(images: StepImages) -> PackedImages:
+    return images.table.tobytes(), images.embeddings.tobytes(), images.embeddings.shape
+
+
+def unpack_images(packed: PackedImages) -> StepImages:
+    table, embeddings, shape = packed
+    return StepImages(
+        np.frombuffer(table, np.int32).reshape(-1, TABLE_WIDTH),
+        np.frombuffer(embeddings, np.float32).reshape(shape),
+    )
 
 
 class ReadPages(msgspec.Struct, tag=True):

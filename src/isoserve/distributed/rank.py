@@ -40,6 +40,7 @@ def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
         load_format="dummy" if config.load_format == "dummy" else "auto",
         config_format="auto",
         runner="generate",
+        language_model_only=True,
         max_model_len=context_length,
     )
     draft = ModelSource(config.speculation.model, None, {}, own, fetch=fetch)
@@ -92,6 +93,8 @@ class Rank:
             else:
                 counts.append((source.estimate_memory(backend.shard).bytes, 0, 4 * source.model.row_width))
         weights, step_bytes, row_bytes = map(sum, zip(*counts, strict=True))
+        if backend.shard.rank == 0:
+            step_bytes += self._sources[0].tower_bytes()
         return [
             Needs(
                 weight_bytes=weights,

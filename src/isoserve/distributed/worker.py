@@ -26,6 +26,7 @@ from isoserve.distributed.messages import (
     WritePages,
     decode,
     encode,
+    unpack_images,
 )
 from isoserve.distributed.rank import Rank, find_sources
 from isoserve.errors import SetupError
@@ -77,7 +78,7 @@ def _serve(channel: Channel, rank: Rank) -> None:
     bound: dict[int, int | None] = {}
     while True:
         match decode(channel.receive()):
-            case Run(program, spans):
+            case Run(program, spans, images):
                 for span in spans:
                     slot, start, count, _ = span.rows
                     batch.tokens[slot, start : start + count] = np.frombuffer(span.tokens, np.int32)
@@ -94,7 +95,9 @@ def _serve(channel: Channel, rank: Rank) -> None:
                             None if span.adapter is None else adapters[span.adapter],
                         )
                         bound[slot] = span.adapter
-                rank.programs[program].run(batch, [span.rows for span in spans])
+                rank.programs[program].run(
+                    batch, [span.rows for span in spans], images and unpack_images(images)
+                )
             case CaptureGraphs(max_sequences):
                 rank.capture_graphs(max_sequences)
             case ReadPages(program, page_numbers):

@@ -24,6 +24,8 @@ _FAILURES = {
     NOT_FINITE: "The model gave a logit that isn't finite; check the weights, or try --dtype bfloat16.",
     NO_TOKEN: "allowed_token_ids or bad_words leave no token that the grammar allows; loosen one of them.",
 }
+# After each step, the vision tower works for about this long if a sequence waits for it.
+_TOWER_SECONDS = 0.05
 _NO_ADAPTER = "The adapter has been unloaded; load it again."
 
 
@@ -39,6 +41,7 @@ class Engine:
         self.info, self.scheduler, self.runner = parts.info, parts.scheduler, parts.runner
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
         self._adapters, self._pooler = parts.adapters, parts.pooler
+        self.images = parts.images
         self.ranks, self.backend = parts.ranks, parts.backend
         # The outputs of requests that failed before the model ran. The next step returns them.
         self._early_failures: list[Output] = []
@@ -89,6 +92,8 @@ class Engine:
             old.disk_cache.forget_all()
         for cache in old.caches:
             cache.clear()
+        if self.images:
+            self.images.clear()
         self._early_failures.clear()
         if self._grammars:
             self._grammars.clear()
@@ -106,7 +111,7 @@ class Engine:
         return stats
 
     def reset_prefix_cache(self, preempt_running: bool = False) -> bool:
-        """Empty the prefix cache, on disk too.
+        """Empty the prefix cache, on disk too, and the cache of the vision tower's results.
 
         Return False if requests are running and may not be preempted, or if the disk isn't done yet.
         """
@@ -116,6 +121,8 @@ class Engine:
             self.scheduler.preempt()
         for cache in self.scheduler.caches:
             cache.reset_prefix_cache()
+        if self.images:
+            self.images.clear()
         return self.scheduler.disk_cache.reset() if self.scheduler.disk_cache else True
 
     def step(self) -> Step:
@@ -151,6 +158,8 @@ class Engine:
                     num_draft_tokens += len(span.draft_token_ids)
                     num_accepted += max(0, len(output.token_ids) - 1)
 
+        if self.images:
+            self.images.work([each.images for each in self.scheduler.running if each.images], _TOWER_SECONDS)
         stats = self.stats()
         stats.rows = num_rows + num_draft_tokens
         stats.drafts, stats.draft_tokens, stats.accepted_tokens = num_drafts, num_draft_tokens, num_accepted
@@ -179,7 +188,8 @@ class Engine:
         if not spans:
             if self.scheduler.disk_cache:
                 self.scheduler.disk_cache.wait()
-            if grammars and self.busy and not self._early_failures:
+            awaits_tower = any(each.images and each.images.awaited for each in self.scheduler.running)
+            if grammars and self.busy and not self._early_failures and not awaits_tower:
                 grammars.wait()
             return [], {}
         if not grammars:

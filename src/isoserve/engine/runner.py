@@ -6,6 +6,7 @@ from isoserve.backends.base import Batch, LogprobsReport, Program, StepSpan
 from isoserve.config import LogprobsMode
 from isoserve.engine.kv_cache.manager import CacheManager
 from isoserve.engine.sequence import Sequence, Span
+from isoserve.engine.sequence_images import step_images
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,12 @@ class Runner:
             if span.grammar_masks is not None:
                 self.batch.constrain(slot, span.start + span.num_tokens - 1, span.grammar_masks)
                 constrained.append((slot, span.grammar_masks))
-        results = self.program.run(self.batch, rows)
+        images = None
+        if any(span.sequence.images for span in spans):
+            images = step_images(
+                [(span.sequence.images, *row[1:3]) for span, row in zip(spans, rows, strict=True)]
+            )
+        results = self.program.run(self.batch, rows, images)
         # A draft model shares the slots, and must not be held to the masks of rejected draft tokens.
         for slot, masks in constrained:
             self.batch.constrain(slot, 0, masks[:0])

@@ -12,6 +12,7 @@ from isoserve.engine.kv_cache.manager import CacheManager
 from isoserve.engine.kv_cache.prefix_tree import Key
 from isoserve.engine.request_queue import RequestQueue
 from isoserve.engine.sequence import Sequence, Span
+from isoserve.engine.sequence_images import ImageRules
 from isoserve.request import Request
 
 # While any sequence is decoding, a step computes at most this many prompt tokens.
@@ -41,6 +42,8 @@ class SchedulerConfig:
     by_priority: bool = False
     # Whether even an audit must be computed in one step, as an encoder needs.
     whole_inputs: bool = False
+    # Set for a model that has a vision tower.
+    image_rules: ImageRules | None = None
 
 
 class Scheduler:
@@ -84,7 +87,7 @@ class Scheduler:
     def add(self, request: Request, adapter: Adapter | None = None) -> None:
         priority = request.priority if self.config.by_priority else 0
         order = _AUDIT_PRIORITY if request.audit else priority, next(self._arrivals)
-        sequence = self.sequences[request.id] = Sequence(request, order, adapter)
+        sequence = self.sequences[request.id] = Sequence(request, order, adapter, self.config.image_rules)
         sequence.uses_prefix_cache = self.config.enable_prefix_caching and not request.audit
         if request.audit:
             self.audits.add(sequence)
@@ -103,7 +106,7 @@ class Scheduler:
 
         Each decoding sequence has its token set aside first. Running prompts take what is left, and then
         waiting requests do, unless the running ones have outgrown the cache. A sequence that waits for its
-        grammar's mask, or for the disk, gets no span.
+        grammar's mask, the disk or the vision tower gets no span.
         """
         config, cache = self.config, self.cache
         self._queue.count_step()
@@ -124,7 +127,8 @@ class Scheduler:
             # An earlier sequence may have preempted this one.
             if sequence.slot is None:
                 continue
-            num_tokens = 1 if sequence.num_uncomputed_tokens == 1 else self._take_prefill_chunk(sequence)
+            is_decoding = sequence.num_uncomputed_tokens == 1
+            num_tokens = sequence.fit_chunk(1) if is_decoding else self._take_prefill_chunk(sequence)
             end = sequence.num_computed_tokens + num_tokens
             if num_tokens and (cache.allocate(sequence, end) or self._preempt_to_allocate(sequence, end)):
                 spans[sequence] = Span(sequence, sequence.num_computed_tokens, num_tokens)
@@ -257,7 +261,10 @@ class Scheduler:
             self._audit_token_budget -= num_tokens
         else:
             self._blocks_in_step.add(key)
-        self._token_budget -= num_tokens
+        # A chunk that grows to the end of an image may exceed the budget. The step has room for one that
+        # does.
+        num_tokens = sequence.fit_chunk(num_tokens)
+        self._token_budget = max(0, budget - num_tokens)
         return 0 if self.disk_cache and self.disk_cache.is_loading(sequence) else num_tokens
 
     def _preempt_to_allocate(self, sequence: Sequence, num_tokens: int) -> bool:
@@ -283,3 +290,5 @@ class Scheduler:
             cache.free(sequence)
         sequence.num_computed_tokens = sequence.num_copied_tokens = 0
         sequence.prompt_logprobs_cursor = 0, sequence.root
+        if sequence.images:
+            sequence.images.release()

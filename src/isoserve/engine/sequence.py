@@ -12,6 +12,7 @@ from isoserve.backends.base import Adapter
 from isoserve.config import PAGE_SIZE
 from isoserve.engine.kv_cache.prefix_tree import Key, Node, Root
 from isoserve.engine.pooling import PooledRows
+from isoserve.engine.sequence_images import ImageRules, SequenceImages
 from isoserve.request import Logprobs, Request
 
 if TYPE_CHECKING:
@@ -24,11 +25,21 @@ class Sequence:
     It has no pages of its own: the cache manager tracks those.
     """
 
-    def __init__(self, request: Request, order: tuple[int, int], adapter: Adapter | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        order: tuple[int, int],
+        adapter: Adapter | None = None,
+        image_rules: ImageRules | None = None,
+    ) -> None:
         # `order` is the priority and then the arrival number. The lowest goes first.
         self.request, self.order, self.adapter = request, order, adapter
         self.root = Root(request.cache_salt, request.adapter)
         self.uses_prefix_cache = False
+        self.images: SequenceImages | None = None
+        if request.images:
+            assert image_rules, "images need a vision tower"
+            self.images = SequenceImages(request.images, request.cache_salt, image_rules)
         self.num_prompt_tokens = len(request.prompt)
         self.max_num_tokens = self.num_prompt_tokens + request.sampling.max_tokens
         self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
@@ -66,9 +77,17 @@ class Sequence:
             return self.pooled_rows.next_position
         return len(self.token_ids) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
 
+    def fit_chunk(self, num_tokens: int) -> int:
+        """Return the length of the next chunk, which images may move away from `num_tokens`."""
+        return self.images.fit_chunk(self.num_computed_tokens, num_tokens) if self.images else num_tokens
+
     def block_token_ids(self, index: int) -> bytes:
-        """Return the token ids of block `index`, as the prefix cache compares them in memory and on disk."""
-        return self.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
+        """Return the token ids of block `index`, as the prefix cache compares them in memory and on disk.
+
+        The digests of any images in the block follow them.
+        """
+        ids = self.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
+        return ids + self.images.block_digests.get(index, b"") if self.images else ids
 
     def block_key(self, parent: Node | Root, index: int) -> Key:
         """Return the prefix tree's key for block `index`, given the node of the block before it."""

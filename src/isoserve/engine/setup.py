@@ -15,6 +15,7 @@ from isoserve.distributed.executor import Executor, choose_device
 from isoserve.distributed.messages import Needs, Sizes
 from isoserve.distributed.rank import Rank, find_sources
 from isoserve.engine.adapters import Adapters
+from isoserve.engine.images import ImageEncoder
 from isoserve.engine.kv_cache.disk_cache import DiskCache
 from isoserve.engine.kv_cache.disk_store import DiskStore, open_folder
 from isoserve.engine.kv_cache.manager import CacheManager
@@ -22,10 +23,12 @@ from isoserve.engine.kv_cache.sizing import blocks_per_request, context_length, 
 from isoserve.engine.kv_cache.states import STATES_PER_SEQUENCE
 from isoserve.engine.runner import Runner
 from isoserve.engine.scheduler import Scheduler, SchedulerConfig
+from isoserve.engine.sequence_images import ImageRules
 from isoserve.engine.speculation import Drafter, ModelDrafter, NgramDrafter
 from isoserve.errors import SetupError
 from isoserve.models.pooling.model import PoolingModel
 from isoserve.models.source import ModelSource
+from isoserve.models.vision.source import IMAGE_CACHE_BYTES
 from isoserve.request import EngineInfo
 
 logger = logging.getLogger("isoserve")
@@ -44,6 +47,7 @@ class EngineParts:
     ranks: Executor | None
     backend: Backend
     pooler: PoolingModel | None
+    images: ImageEncoder | None
 
 
 def _for_encoder(config: Config, length: int, efficient_step_tokens: int) -> Config:
@@ -82,6 +86,10 @@ def scheduler_config(config: Config, length: int, efficient_step_tokens: int) ->
     )
 
 
+def _sees_ahead(source: ModelSource) -> bool:
+    return any(group.spec.sees_ahead for group in source.cache_layout.groups)
+
+
 def plan_sizes(
     config: Config, sources: Sequence[ModelSource], needs: Sequence[Needs]
 ) -> tuple[SchedulerConfig, Sizes]:
@@ -93,6 +101,9 @@ def plan_sizes(
         config = _for_encoder(config, length, needs[0].step_rows)
     scheduling = replace(scheduler_config(config, length, needs[0].step_rows), whole_inputs=is_encoder)
     max_step_tokens, layouts = scheduling.max_num_batched_tokens, [source.cache_layout for source in sources]
+    if (vision := sources[0].vision) and _sees_ahead(sources[0]):
+        # A step's last chunk may grow to the end of an image.
+        max_step_tokens += vision.tower.max_tokens
 
     def request_blocks(num_tokens: int) -> int:
         return blocks_per_request(layouts, num_tokens, max_step_tokens, config.decode_context_parallel_size)
@@ -173,6 +184,13 @@ def build(config: Config) -> EngineParts:
         drafter = ModelDrafter(config.speculation, runners[1], cost, sizes.rows)
     elif config.speculation.method == "ngram" and not target.pooler:
         drafter = NgramDrafter(config.speculation)
+    images = None
+    if vision := target.vision:
+        images, tower = ImageEncoder(vision.encode, IMAGE_CACHE_BYTES), vision.tower
+        rope_token_size = tower.shape.token_size if tower.inputs.rope_sections else 0
+        scheduling = replace(
+            scheduling, image_rules=ImageRules(images.find, _sees_ahead(target), rope_token_size)
+        )
     info = EngineInfo(
         fingerprint=f"{backend.arithmetic}-{device.digest}",
         vocab_size=target.model.vocab_size,
@@ -190,6 +208,7 @@ def build(config: Config) -> EngineParts:
         max_num_seqs=sizes.slots,
         ranks=tuple(infos),
         pooling=target.pooler.info if target.pooler else None,
+        vision=vision.info if vision else None,
         folders={source.name: source.folder for source in sources},
     )
     disk_cache = _disk_cache(config, disk_folder, info, runners[0]) if disk_folder else None
@@ -203,4 +222,5 @@ def build(config: Config) -> EngineParts:
         ranks,
         backend,
         target.pooler,
+        images,
     )

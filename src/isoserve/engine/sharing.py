@@ -14,7 +14,7 @@ def share_memory(configs: Sequence[Config]) -> list[Config]:
     sizes, num_caches = [], 0
     for config in configs:
         sources = find_sources(config, fetch=False)
-        weights = sum(source.estimate_memory().bytes for source in sources)
+        weights = sum(source.estimate_memory().bytes + source.tower_bytes() for source in sources)
         sizes.append(config.data_parallel_size * (weights + config.tensor_parallel_size * OVERHEAD_BYTES))
         num_caches += not sources[0].is_encoder
     return [

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal
 
+from isoserve.backends.cache_layout import AttentionSpec
 from isoserve.backends.stored import rounded
 from isoserve.models import llama, mistral
 from isoserve.models.base import Positive, Size
@@ -50,6 +51,9 @@ class Gemma3(llama.Llama):
             {"rope_theta": self.config.rope_local_base_freq, "rope_parameters": local}, self.max_length
         )
         self.identity += f" {self.local_rope.identity}"
+
+    def sees_whole_images(self, spec: AttentionSpec) -> bool:
+        return True
 
     def rope_of(self, layer: int) -> Rope:
         return self.local_rope if self.config.slides(layer) else self.rope

@@ -233,6 +233,9 @@ class Gemma4(llama.Llama):
         self.logit_cap = self.config.final_logit_softcapping or 0.0
         self.row_width += 4 * self.config.num_hidden_layers * self.config.hidden_size_per_layer_input
 
+    def sees_whole_images(self, spec: AttentionSpec) -> bool:
+        return self.config.use_bidirectional_attention == "vision" and spec.window > 0
+
     def rename(self, tensor: str) -> str | None:
         """Checkpoints may hold keys and values for the layers that use another's."""
         unused = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_(proj|norm)\b", tensor)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from isoserve.models.layers.attention import Attention
 from isoserve.models.layers.decoder import AttentionBlock, DecoderLayer, MlpBlock
 from isoserve.models.layers.mlp import GatedMlp
 from isoserve.models.layers.rope import LongRope, Rope
+from isoserve.models.vision.base import ImageInputs
 from isoserve.weights.identity import config_identity
 from isoserve.weights.loader import Loader
 from isoserve.weights.memory_estimator import MemoryEstimator, NominalBackend
@@ -87,6 +89,8 @@ class Llama:
     logit_cap = 0.0
     # As the body of a `PoolingModel`, it has no language head, and returns its rows.
     generates = True
+    # `ModelSource` sets this if the model has a vision tower.
+    images: ImageInputs | None = None
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.config = config = parse(fields, self.config_class)
@@ -121,7 +125,19 @@ class Llama:
         self.context_length = max_model_len or self.max_length
 
     def cache_spec(self) -> list[LayerSpec]:
-        return [self.config.layer_spec(layer) for layer in range(self.config.num_hidden_layers)]
+        specs = (self.config.layer_spec(layer) for layer in range(self.config.num_hidden_layers))
+        return [
+            replace(spec, sees_ahead=True)
+            if isinstance(spec, AttentionSpec) and self.images and self.sees_whole_images(spec)
+            else spec
+            for spec in specs
+        ]
+
+    def sees_whole_images(self, spec: AttentionSpec) -> bool:
+        """Return whether, in a layer of this kind, a token of an image also attends to the rest of that
+        image.
+        """
+        return False
 
     def rename(self, tensor: str) -> str | None:
         return tensor
@@ -187,25 +203,32 @@ class Llama:
         self.load_layers(loader)
         self.norm = self.load_norm(loader, "model.norm")
 
+    def _cos_sin(self, ops: Operations, rope: Rope | None) -> Tensor:
+        if not rope:
+            return ops.rope_cos_sin(np.empty(0, np.float32))
+        frequencies = rope.frequencies(self.config.head_dim)
+        axes = self.images.rope_axes(len(frequencies)) if self.images else ()
+        return ops.rope_cos_sin(frequencies, rope.cos_sin_scale(), axes)
+
     def run_layers(self, ops: Operations, x: Tensor) -> Tensor:
         """Take the embeddings through every layer, and return the logits rows."""
         ropes = [self.rope_of(index) for index in range(len(self.layers))]
-        cos_sin = {
-            rope: ops.rope_cos_sin(rope.frequencies(self.config.head_dim), rope.cos_sin_scale())
-            if rope
-            else ops.rope_cos_sin(np.empty(0, np.float32))
-            for rope in dict.fromkeys(ropes)
-        }
+        cos_sin = {rope: self._cos_sin(ops, rope) for rope in dict.fromkeys(ropes)}
         last = max(index for index, layer in enumerate(self.layers) if layer.attention)
         for index, layer in enumerate(self.layers):
             if layer.attention:
                 x = layer.attention(ops, x, layer.attention_norm, cos_sin[ropes[index]], index, index == last)
             if layer.mlp:
                 x = layer.mlp(ops, x, layer.mlp_norm)
+            if self.images and index + 1 < self.images.num_levels:
+                ops.place_images(x, index + 1)
         return x
 
     def forward(self, ops: Operations) -> None:
-        x = self.run_layers(ops, ops.embed(self.embedding, self.scale))
+        x = ops.embed(self.embedding, self.scale)
+        if self.images:
+            ops.place_images(x, 0)
+        x = self.run_layers(ops, x)
         if self.generates:
             ops.sample(x, self.head, norm=self.norm, logit_cap=self.logit_cap)
         else:

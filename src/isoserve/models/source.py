@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
+import logging
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, cast, get_args
 
 import msgspec
@@ -17,9 +18,11 @@ from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.models.base import Model, parse
 from isoserve.models.encoder import Encoder
+from isoserve.models.llama import Llama
 from isoserve.models.pooling.model import PoolingModel
 from isoserve.models.pooling.settings import pooling_settings, split_architecture
 from isoserve.models.registry import build_model
+from isoserve.models.vision.source import TOWERS, TowerSource
 from isoserve.weights.loader import Loader
 from isoserve.weights.lora import LowRank
 from isoserve.weights.memory_estimator import MemoryEstimator, NominalBackend
@@ -27,6 +30,8 @@ from isoserve.weights.multimodal import text_config, text_name
 from isoserve.weights.readers.base import Tensors
 from isoserve.weights.readers.select import choose_reader
 from isoserve.weights.readers.synthetic import RandomTensors
+
+logger = logging.getLogger("isoserve")
 
 # The format for each value of --quantization that can be applied to an unquantized checkpoint.
 _ON_LOAD: dict[str, Format] = {
@@ -67,6 +72,19 @@ def _overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
     return merged
 
 
+@contextmanager
+def _or_text_only(source: "ModelSource") -> Iterator[None]:
+    """Go on without a tower that can't be used.
+
+    Many checkpoints keep its config and leave out its weights.
+    """
+    try:
+        yield
+    except SetupError as error:
+        logger.warning("The model will read only text, since its vision tower can't be used. %s", error)
+        source.vision = None
+
+
 class ModelSource:
     """A model that has been found and checked, but whose weights have not been read yet.
 
@@ -89,7 +107,7 @@ class ModelSource:
         needs_weights = fetch and config.load_format != "dummy"
         reader = choose_reader(name, revision, config, needs_weights=needs_weights, check_config=build_model)
         self.name, self.folder = name, os.fsencode(reader.files.folder.resolve())
-        fields = _overridden(reader.read_config(), overrides)
+        whole = fields = _overridden(reader.read_config(), overrides)
         text = text_config(fields)
         self._multimodal = reader.hides_multimodal_wrapper or text is not None
         if text is not None:
@@ -105,6 +123,13 @@ class ModelSource:
         self.pooler = PoolingModel(body, settings, reader.files, needs_weights) if settings else None
         self.model: Model = self.pooler or body
         self.model.fit_context(None if config.max_model_len == -1 else config.max_model_len)
+        self.vision: TowerSource | None = None
+        if isinstance(body, Llama) and not self.pooler and config.max_images:
+            with _or_text_only(self):
+                whole = reader.multimodal_config(whole)
+                if whole.get("model_type") in TOWERS and isinstance(whole.get("vision_config"), dict):
+                    self.vision = TowerSource(whole, fields, body, reader, needs_weights)
+                    body.images = self.vision.tower.inputs
         eos = common.eos_token_id
         self.eos_token_ids = (eos,) if isinstance(eos, int) else tuple(eos)
         self.scheme = reader.scheme(fields)
@@ -131,6 +156,10 @@ class ModelSource:
         estimator = MemoryEstimator(NominalBackend(shard), self.format, self.dtype, self.scheme)
         copy.copy(self.model).load(estimator)
         return estimator
+
+    def tower_bytes(self) -> int:
+        """Return the most that any vision tower takes, all of which is on rank 0."""
+        return self.vision.estimate_bytes(self.dtype) if self.vision else 0
 
     def load_meta(self, backend: MetaBackend) -> tuple[Model, int]:
         """Return a copy of the model on a meta back end, where it can be traced, and its weights' bytes."""
@@ -174,6 +203,10 @@ class ModelSource:
         with tensors.loading(first_rank=backend.shard.rank == 0, progress_bar=self._config.use_tqdm_on_load):
             self.model.load(loader)
         self._backend, self._lora_targets, self.weight_bytes = backend, loader.lora_targets, loader.bytes
+        if self.vision and backend.shard.rank == 0:
+            with _or_text_only(self):
+                self.vision.load(backend, self.dtype, self.scheme)
+                self.weight_bytes += self.vision.weight_bytes
         self.partial_digest = self._digest(tensors.partial_digest())
         return self._digest(tensors.finish())
 

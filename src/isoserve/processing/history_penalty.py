@@ -16,7 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from isoserve.processing.repeats import earlier_replies
-from isoserve.processing.templates.messages import texts_of
+from isoserve.processing.templates.messages import texts_beside_images
 from isoserve.processing.tokenizer.base import BaseTokenizer
 from isoserve.request import Sampling
 
@@ -59,7 +59,9 @@ def penalise_history(
         return list(map(key, tokenizer.encode(text, False)))
 
     other_texts = [
-        "\n".join(texts_of(message.get("content"))) for message in messages if message["role"] != "assistant"
+        "\n".join(texts_beside_images(message.get("content")))
+        for message in messages
+        if message["role"] != "assistant"
     ]
     quotable = _head_and_tail("\n ".join(other_texts))
     quoted = set(pairwise(keys(quotable)))

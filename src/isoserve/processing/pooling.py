@@ -107,7 +107,8 @@ class PoolingProcessor:
         if task not in info.tasks or params.task not in (None, task):
             refused = task if task not in info.tasks else params.task
             raise RequestError(
-                f"This model can't do the task {brief(refused)} here; its tasks are {' and '.join(info.tasks)}.",
+                f"This model can't do the task {brief(refused)} here; its tasks are "
+                f"{' and '.join(info.tasks)}.",
                 "model",
             )
         if (dimensions := params.dimensions) is not None:

@@ -1,26 +1,35 @@
 """Validates prompts and sampling parameters against the model, and turns them into engine requests."""
 
+import logging
 import operator
 import random
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
 from isoserve.bounds import INT64_MIN, brief, check_integer
 from isoserve.config import Config
-from isoserve.errors import RequestError
+from isoserve.errors import RequestError, SetupError
 from isoserve.processing.grammar.compiler import Compiler
 from isoserve.processing.history_penalty import penalise_history
+from isoserve.processing.images.prompt import ImagePrompt, images_within
 from isoserve.processing.model_text import ModelText
 from isoserve.processing.parsers.reasoning import ReasoningParser
 from isoserve.processing.parsers.reply_parser import OutputFormat
 from isoserve.processing.reply import Reply
+from isoserve.processing.templates.budget import UNLIMITED, HasImages, RenderBudget
 from isoserve.processing.templates.chat import ChatFormat
+from isoserve.processing.templates.image_parts import has_images, take_out_images
 from isoserve.processing.tokenizer.base import BaseTokenizer, Side, longest_text
-from isoserve.request import EngineInfo, Request, Sampling, Vocabulary
+from isoserve.request import EngineInfo, PromptImage, Request, Sampling, Vocabulary
 from isoserve.sampling_params import MAX_SALT_LENGTH, SamplingParams
+
+if TYPE_CHECKING:
+    from isoserve.processing.images.processor import ImageProcessor
+
+logger = logging.getLogger("isoserve")
 
 
 class Prompt(NamedTuple):
@@ -29,11 +38,31 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     # The text is None if the prompt was given as token ids or was truncated.
     text: str | None
+    images: tuple[PromptImage, ...] = ()
+
+
+PromptSource = str | list[int] | ImagePrompt
+"""A prompt before it is tokenized."""
 
 
 def check_cache_salt(salt: Any) -> None:
     if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH):
         raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+
+
+def _image_processor(
+    config: Config, info: EngineInfo, tokenizer: BaseTokenizer | None
+) -> "ImageProcessor | None":
+    if not (info.vision and tokenizer):
+        return None
+    # Pillow is slow to import, and most models don't need it.
+    from isoserve.processing.images.processor import ImageProcessor
+
+    try:
+        return ImageProcessor(config, info.vision, tokenizer)
+    except SetupError as error:
+        logger.warning("The model will read only text, since its images can't be prepared. %s", error)
+        return None
 
 
 class Processor:
@@ -48,6 +77,8 @@ class Processor:
         self.tokenizer = model.tokenizer
         self.defaults = model.defaults
         self._model = model
+        self.images = _image_processor(config, info, model.tokenizer)
+        self._images_are_off = not config.max_images
         self.has_own_template = config.text.chat_template is not None
         limit = config.text.max_logprobs
         self.max_logprobs = info.vocab_size if limit == -1 else min(limit, info.vocab_size)
@@ -69,9 +100,39 @@ class Processor:
             {},
         )
 
-    def fingerprint(self, adapter: str | None) -> str:
+    def fingerprint(self, adapter: str | None, has_images: bool = False) -> str:
         """Return the `system_fingerprint`: everything but the request that determines a reply."""
-        return f"{self.info.fingerprint}-lora-{adapter}" if adapter else self.info.fingerprint
+        vision = f"-vision-{self.images.digest}" if has_images and self.images else ""
+        return self.info.fingerprint + vision + (f"-lora-{adapter}" if adapter else "")
+
+    def require_images(self) -> "ImageProcessor":
+        if self.images is None:
+            flags = (
+                ", because of --language-model-only or --limit-mm-per-prompt" if self._images_are_off else ""
+            )
+            raise RequestError(f"This model reads only text{flags}; leave out the image.", "messages")
+        return self.images
+
+    def render(
+        self,
+        messages: Sequence[Any],
+        image_options: Mapping[str, Any] | None,
+        budget: RenderBudget = UNLIMITED,
+        **options: Any,
+    ) -> PromptSource:
+        """Render a conversation that may have images.
+
+        `options` are those of `ChatFormat.render_with_images`.
+        """
+        if not has_images(messages):
+            return self.template.render(messages, budget=budget, **options)
+        processor = self.require_images()
+        if not budget.takes_images:
+            raise HasImages
+        messages, images = take_out_images(messages, processor.settings.placeholder)
+        processor.check_count(len(images))
+        rendered = self.template.render_with_images(messages, images, budget=budget, **options)
+        return ImagePrompt(*rendered, image_options or {})
 
     def require_generation(self) -> None:
         if pooling := self.info.pooling:
@@ -113,7 +174,7 @@ class Processor:
 
     def prompt(
         self,
-        source: str | Iterable[int],
+        source: str | Iterable[int] | ImagePrompt,
         params: SamplingParams,
         add_special_tokens: bool,
         truncation_side: Side = "left",
@@ -122,8 +183,15 @@ class Processor:
         context, keep = self.info.max_model_len, params.truncate_prompt_tokens
         if keep == -1:
             keep = max(context - (params.max_tokens or 1), 1)
-        if isinstance(source, str):
-            text: str | None = source
+        images: tuple[PromptImage, ...] = ()
+        text: str | None
+        if isinstance(source, ImagePrompt):
+            text = source.source if isinstance(source.source, str) else None
+            # Images are decoded before they can be truncated, so that has a limit too.
+            limit = context if keep is None else 4 * context
+            ids, images = self.require_images().tokenize(source, add_special_tokens, limit)
+        elif isinstance(source, str):
+            text = source
             tokenizer = self.require_tokenizer("prompt")
             if keep is None or keep > context:
                 if len(source) > longest_text(context):
@@ -138,13 +206,14 @@ class Processor:
             except TypeError:
                 raise RequestError("A prompt must be a string or a list of token ids.", "prompt") from None
         if keep is not None and len(ids) > keep:
-            text, ids = None, ids[len(ids) - keep :] if truncation_side == "left" else ids[:keep]
+            start = len(ids) - keep if truncation_side == "left" else 0
+            text, ids, images = None, ids[start : start + keep], images_within(images, start, start + keep)
         if not ids:
             raise RequestError("The prompt has no tokens; send at least one.", "prompt")
         if len(ids) > context:
             raise self._too_long(f"at least {len(ids)}")
         self.check_tokens("prompt", ids)
-        return Prompt(ids, text)
+        return Prompt(ids, text, images)
 
     def check_tokens(self, param: str, ids: Sequence[int]) -> None:
         size = self.info.vocab_size
@@ -245,6 +314,7 @@ class Processor:
                 sampling=replace(sampling, max_tokens=max_tokens, seed=wrapped),
                 priority=priority,
                 cache_salt=cache_salt,
+                images=prompt.images,
             )
             replies.append(Reply(request, params, self.tokenizer, eos, kept_special_ids))
         return replies

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from isoserve.processing.templates.messages import texts_of
+from isoserve.processing.templates.messages import texts_beside_images, texts_of
 
 # A reply is a near-copy if its difflib ratio, computed over words, is at least this.
 NEAR_COPY = 0.6
@@ -54,7 +54,9 @@ class Repeats:
     def __init__(self, messages: Sequence[Mapping[str, Any]], continued: bool = False) -> None:
         latest = islice(earlier_replies(messages, continued), MAX_REPLIES)
         self._texts = [(index, text[:MAX_CHARACTERS]) for index, text in latest]
-        self._prefill = "\n".join(texts_of(messages[-1].get("content")))[:MAX_CHARACTERS] if continued else ""
+        self._prefill = (
+            "\n".join(texts_beside_images(messages[-1].get("content")))[:MAX_CHARACTERS] if continued else ""
+        )
 
     @cached_property
     def _words(self) -> list[tuple[int, list[str]]]:

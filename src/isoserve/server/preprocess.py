@@ -5,7 +5,10 @@ other goes to a bounded executor. That is decided before the work starts, from t
 
 Only the cost of a chat template can't be known in advance, so it runs under a time limit. If it exceeds the
 limit, the request starts again in a thread, and at last with its template in a subprocess. A handler must
-therefore do nothing that lasts, such as drawing a seed, before it has rendered its template.
+therefore do nothing that lasts, such as drawing a seed or fetching an image,
+before it has rendered its template.
+
+A conversation with images also starts again, in an executor of its own, since a URL can take seconds.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +20,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from isoserve.errors import RequestError
-from isoserve.processing.templates.budget import OverBudget, RenderBudget
+from isoserve.processing.templates.budget import HasImages, OverBudget, RenderBudget
 from isoserve.server import protocol
 from isoserve.server.bounded_executor import BoundedExecutor
 from isoserve.server.errors import ApiError
@@ -30,8 +33,9 @@ _HUGE_BODY = 2**20
 # The most choices and bad words that are prepared on the event loop.
 _MAX_SIMPLE_ITEMS = 128
 _PROMPT_FIELDS = ("prompt", "input", "documents", "items", "text_2", "data_2")
-_ON_EVENT_LOOP = RenderBudget(seconds=0.003, characters=2 * protocol.SMALL_BODY)
-_IN_THREAD = RenderBudget(seconds=0.25)
+_ON_EVENT_LOOP = RenderBudget(seconds=0.003, characters=2 * protocol.SMALL_BODY, takes_images=False)
+_IN_THREAD = RenderBudget(seconds=0.25, takes_images=False)
+_WITH_IMAGES = RenderBudget(seconds=0.25)
 _IN_SUBPROCESS = RenderBudget(in_subprocess=True)
 
 
@@ -52,15 +56,15 @@ class Preprocessor:
     def __init__(self, service: Service) -> None:
         self.service = service
         # Each kind of work has its own executor, so a request waits only behind others of its kind.
-        self._large, self._huge, self._slow_templates = (
+        self._large, self._huge, self._slow_templates, self._images = (
             BoundedExecutor(what, service.config.server)
-            for what in ("large requests", "huge requests", "slow templates")
+            for what in ("large requests", "huge requests", "slow templates", "images")
         )
 
     async def run(self, handler: Handler, body: bytearray, request: Request) -> ASGIApp:
         header_id = request.headers.get("x-request-id")
         if len(body) <= protocol.SMALL_BODY and is_simple(fields := protocol.parse(body)):
-            with suppress(OverBudget):
+            with suppress(OverBudget, HasImages):
                 return handler(
                     self.service.serving(fields.get("model")),
                     fields,
@@ -74,13 +78,17 @@ class Preprocessor:
                 self.service.serving(fields.get("model")), fields, RequestContext(header_id, budget)
             )
 
-        executor = self._huge if len(body) > _HUGE_BODY else self._large
+        executor, budget = self._huge if len(body) > _HUGE_BODY else self._large, _IN_THREAD
         try:
-            try:
-                return await executor.run(partial(work, _IN_THREAD), request.receive)
-            except OverBudget as error:
-                _forget_frames(error)
-            return await self._slow_templates.run(partial(work, _IN_SUBPROCESS), request.receive)
+            while True:
+                try:
+                    return await executor.run(partial(work, budget), request.receive)
+                except HasImages as error:
+                    _forget_frames(error)
+                    executor, budget = self._images, _WITH_IMAGES
+                except OverBudget as error:
+                    _forget_frames(error)
+                    executor, budget = self._slow_templates, _IN_SUBPROCESS
         except (ApiError, RequestError) as error:
             _forget_frames(error)
             raise

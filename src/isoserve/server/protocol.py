@@ -57,7 +57,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 # These fields are known, and have no effect on any reply.
 _IGNORED = frozenset(
     """user session_id safety_identifier metadata store service_tier prediction prompt_cache_key
-    length_penalty guided_decoding_backend mm_processor_kwargs
+    length_penalty guided_decoding_backend
     media_io_kwargs prompt_cache_retention client_metadata""".split()  # noqa: SIM905
 )
 # `generation/response_format.py` reads these.
@@ -127,6 +127,7 @@ class Conversation(Body, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     reasoning_effort: Effort | None = None
+    mm_processor_kwargs: dict[str, Any] = {}
 
 
 class ChatBody(GenerationBody, kw_only=True):

@@ -8,7 +8,7 @@ from isoserve.client.adapters import Adapter
 from isoserve.client.engine_client import EngineClient
 from isoserve.config import Config, served_names
 from isoserve.errors import RequestError
-from isoserve.processing.processor import Processor
+from isoserve.processing.processor import Processor, PromptSource
 from isoserve.processing.templates.budget import RenderBudget
 from isoserve.server.admission import Queue
 from isoserve.server.bounded_executor import Turns
@@ -88,15 +88,16 @@ class Service:
         message = f"The model `{name[:200]}` does not exist. This server has {shown}{rest}."
         return ApiError(404, "NotFoundError", message, "model")
 
-    def render(self, chat: Conversation, budget: RenderBudget) -> str | list[int]:
+    def render(self, chat: Conversation, budget: RenderBudget) -> PromptSource:
         """Renders a conversation with the chat template, and returns its prompt."""
         if chat.chat_template is not None and not self.config.server.trust_request_chat_template:
             raise RequestError(
                 "chat_template needs a server started with --trust-request-chat-template.", "chat_template"
             )
         opens_turn = chat.add_generation_prompt
-        return self.processor.template.render(
+        return self.processor.render(
             chat.messages,
+            chat.mm_processor_kwargs,
             source=chat.chat_template,
             add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=chat.continue_final_message,

@@ -127,6 +127,16 @@ class Loader:
         weights = self.tensors.read(f"{name}.weight", inputs, outputs).transposed()
         return Projection.whole(name, weights, self._bias(name, outputs, bias))
 
+    def convolution(self, name: str, outputs: int, *kernel: int, bias: bool) -> Linear:
+        """Load a convolution whose stride is its kernel, as a matrix that takes one flattened patch."""
+        stored, inputs = self.tensors.read(f"{name}.weight", outputs, *kernel), math.prod(kernel)
+        flat = (
+            MetaTensor((outputs, inputs))
+            if isinstance(stored, MetaTensor)
+            else Array(stored.dtype, stored.values.reshape(outputs, inputs))
+        )
+        return self.fuse([Projection.whole(name, flat, self._bias(name, outputs, bias))])
+
     def fuse(
         self,
         parts: Sequence[Projection],

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from isoserve import LLM
+from support import vision
 from support.driver import FORMATS, all_scores
 from support.gguf_files import KERNEL_TYPES, write_gguf
 from support.gpus import cases, needs_triton, slow, start
@@ -130,3 +131,14 @@ def test_gguf_types_give_the_logits_of_their_decoded_weights(tmp_path, types):
         for model in (file, str(tmp_path / "source"))
     )
     assert np.allclose(*(all_scores(engine, tokens(5)) for engine in engines), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", cases(list(vision.CONFIGS), ["qwen3_vl", "gemma3"]))
+def test_images_are_close_to_the_cpu_and_the_same_in_any_chunks(family):
+    flags = {"dtype": "float32", "max_logprobs": -1, "max_model_len": 192, **SMALL_CACHE}
+    messages = vision.chat("A", vision.picture(24, 17), "?")
+    cpu, gpu, chunked = (
+        vision.all_logprobs(LLM(vision.toy(family).folder, **flags | own), messages)[1]
+        for own in ({"device": "cpu"}, {"device": "cuda"}, {"device": "cuda", "max_num_batched_tokens": 20})
+    )
+    assert np.abs(cpu - gpu).max() < 1e-4 and np.array_equal(gpu, chunked)

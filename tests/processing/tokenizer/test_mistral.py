@@ -20,6 +20,7 @@ from isoserve.config import Config, TextConfig
 from isoserve.processing.model_text import ModelText
 from isoserve.processing.parsers.reasoning import REASONING_PARSERS
 from isoserve.processing.parsers.reply_parser import OutputFormat
+from isoserve.processing.templates.image_parts import take_out_images
 from isoserve.processing.tokenizer.detokenizer import Detokenizer
 from support.harness import HELLO, Server
 from support.parsing import parse
@@ -240,3 +241,12 @@ def test_serving_with_tekken(tmp_path):
             for junk in (True, 0, "x", [None], [{}], {"0": {}}):
                 response = server.http.post("/tokenize", json={"messages": [HELLO[0] | {key: junk}]})
                 assert response.status_code in (200, 400), (key, junk)
+
+
+def test_an_image_gets_one_marker_where_mistral_common_places_it(tmp_path):
+    text = load(with_file(tmp_path, "tekken.json"))
+    content = [{"type": "text", "text": "What is it?"}, {"type": "image_url", "image_url": "file:///unread"}]
+    ids, images = text.template.render_with_images(
+        *take_out_images([{"role": "user", "content": content}], "[IMG]")
+    )
+    assert (text.tokenizer.decode(ids), images) == ("<s>[INST][IMG]What is it?[/INST]", ["file:///unread"])

@@ -15,7 +15,9 @@ from isoserve.backends.cpu import kernels
 from isoserve.backends.cpu.cache import CpuCache, page_bytes
 from isoserve.backends.cpu.graph_builder import CpuGraphBuilder
 from isoserve.backends.cpu.packing import Packer
+from isoserve.backends.cpu.tower import CpuTowerOperations
 from isoserve.backends.graph_builder import ShardedLinear
+from isoserve.backends.images import StepImages, TowerOperations
 from isoserve.backends.links import CpuLink
 from isoserve.backends.operations import Activation, Linear, Operations
 from isoserve.backends.shards import ALONE, Shard, Split
@@ -63,10 +65,13 @@ class _Program:
     # The native program points to these objects, so they must stay alive.
     held: list[Any]
 
-    def run(self, batch: Batch, rows: list[StepSpan]) -> tuple[list[int], dict[int, LogprobsReport]]:
+    def run(
+        self, batch: Batch, rows: list[StepSpan], images: StepImages | None = None
+    ) -> tuple[list[int], dict[int, LogprobsReport]]:
         own = cast(_Batch, batch)
         adapters = [own.adapters.get(span[0]) for span in rows] if own.adapters else []
-        tokens, reports = self.native.run(own.slots, rows, [each and each.native for each in adapters])
+        natives = [each and each.native for each in adapters]
+        tokens, reports = self.native.run(own.slots, rows, natives, *images or ())
         return tokens, reports
 
     def rows(self) -> NDArray[np.float32]:
@@ -127,6 +132,9 @@ class CpuBackend:
                 adapter.matrices.extend(pair)
                 adapter.native.add(packed.matrix, *pair)
         return adapter
+
+    def tower_operations(self) -> TowerOperations:
+        return CpuTowerOperations(self._native, self.device, self.threads)
 
     def gpu_memory(self) -> int:
         return 0

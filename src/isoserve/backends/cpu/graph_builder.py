@@ -27,6 +27,7 @@ class CpuGraphBuilder:
         self._exchange, self._samples = exchange, samples
         self.per_head, self.add_normed = program.per_head, program.add_normed
         self.select_logits_rows, self.return_rows = program.select_logits_rows, program.return_rows
+        self.place_images = program.place_images
 
     def piece_width(self, shape: CacheShape) -> int:
         return int(self._cache.by_shape[shape].piece_width)
@@ -52,8 +53,10 @@ class CpuGraphBuilder:
     def embed_positions(self, table: NDArray[np.float32], period: int, out: Any) -> None:
         self._program.embed_positions(table.ravel(), period, out)
 
-    def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float, out: Any) -> None:
-        self._program.rope_cos_sin(frequencies.tolist(), scale, out)
+    def rope_cos_sin(
+        self, frequencies: NDArray[np.float32], scale: float, axes: Sequence[int], out: Any
+    ) -> None:
+        self._program.rope_cos_sin(frequencies.tolist(), scale, out, list(axes))
 
     def linear(
         self, matrix: Any, x: Any, out: Any, residual: Any, norm: Norm | None, logits_rows_only: bool
@@ -118,7 +121,7 @@ class CpuGraphBuilder:
     def join_pieces(self, spec: Attention, pieces: Any, out: Any, logits_rows_only: bool) -> None:
         cache = self._cache.by_shape[spec.shape]
         self._program.join_pieces(
-            cache, spec.window, spec.value_scale, pieces, out, logits_rows_only, spec.sinks
+            cache, spec.window, spec.value_scale, pieces, out, logits_rows_only, spec.sinks, spec.sees_ahead
         )
 
     def sample(

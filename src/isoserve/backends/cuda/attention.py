@@ -38,6 +38,8 @@ class LayerArguments(NamedTuple):
     mask_stride: int = 0
     # 1 if the queries are only those of the logits rows.
     selected: int = 0
+    # In a layer that sees whole images: the column `AHEAD` of the images' table.
+    ahead: torch.Tensor | None = None
 
 
 class AttentionRows(NamedTuple):

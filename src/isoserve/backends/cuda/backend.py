@@ -24,8 +24,11 @@ from isoserve.backends.cuda.runtime.batch import CudaAdapter, CudaBatch
 from isoserve.backends.cuda.runtime.graphs import Traffic
 from isoserve.backends.cuda.runtime.program import CudaProgram
 from isoserve.backends.cuda.step import SLICE_ROWS
+from isoserve.backends.cuda.tiles import TileTable
+from isoserve.backends.cuda.tower import CudaTowerOperations
 from isoserve.backends.cuda.workspace import Workspace
 from isoserve.backends.graph_builder import ShardedLinear
+from isoserve.backends.images import TowerOperations
 from isoserve.backends.links import GpuLink
 from isoserve.backends.operations import Activation, Linear, Operations
 from isoserve.backends.shards import ALONE, Shard, Split
@@ -131,6 +134,17 @@ class CudaBackend:
     @property
     def _stacked_rank(self) -> int:
         return cdiv(_MAX_STACKED_FACTORS * self._lora_rank, 16) * 16
+
+    def tower_operations(self) -> TowerOperations:
+        tiles = TileTable(self.device)
+
+        def new_builder(rows: int) -> TritonGraphBuilder:
+            self.device.make_current()
+            builder = TritonGraphBuilder(Workspace(self.device, rows), None, ALONE, _NoCollectives(), 0)
+            builder.tiles = tiles
+            return builder
+
+        return CudaTowerOperations(new_builder)
 
     def rows_per_read(self, format: Format) -> float:
         # These are half the data sheets' ratios of arithmetic to bandwidth. Only speculation uses them.

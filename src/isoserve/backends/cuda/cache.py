@@ -19,6 +19,7 @@ from isoserve.backends.cuda.kernels import attention as kernels
 from isoserve.backends.cuda.step import AttentionTiling, Step
 from isoserve.backends.cuda.workspace import Operation, Workspace
 from isoserve.backends.graph_builder import Attention, Heads
+from isoserve.backends.images import AHEAD
 from isoserve.backends.operations import Norm
 from isoserve.backends.shards import Shard
 from isoserve.config import PAGE_SIZE
@@ -148,6 +149,7 @@ class Cache:
             masks=masks,
             mask_stride=0 if masks is None else masks.stride(0),
             selected=int(spec.selected),
+            ahead=self._space.image_table[:, AHEAD] if spec.sees_ahead else None,
         )
 
     def _launcher(self, shape: CacheShape, queries: torch.Tensor) -> AttentionLauncher:

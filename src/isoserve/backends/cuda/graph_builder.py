@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -44,10 +45,15 @@ class TritonGraphBuilder:
     Activations are float32, except those that only matmuls read, which have the model's dtype.
     """
 
-    def __init__(self, space: Workspace, cache: Cache, shard: Shard, link: GpuLink, lora_rank: int) -> None:
-        """`lora_rank` is the largest rank that an adapter's stacked factors may have."""
-        self._space, self._cache, self._shard, self._link = space, cache, shard, link
-        self._device, self._lora_rank = space.device, lora_rank
+    def __init__(
+        self, space: Workspace, cache: Cache | None, shard: Shard, link: GpuLink, lora_rank: int
+    ) -> None:
+        """`lora_rank` is the largest rank that an adapter's stacked factors may have.
+
+        A tower has no cache.
+        """
+        self._space, self._cache, self._shard, self._link = space, cast(Cache, cache), shard, link
+        self.device, self._lora_rank = space.device, lora_rank
         self._rows_per_program = space.device.rows_per_program
         self.operations: list[Operation] = []
         self.matmuls: list[Matmul] = []
@@ -55,6 +61,8 @@ class TritonGraphBuilder:
         self.sampler: Sampler | None = None
         self.lm_heads: list[Operation] = []
         self.result: torch.Tensor | None = None
+        # Each level of the images' embeddings, by its first column in `StepImages.embeddings`.
+        self.image_embeddings: dict[int, torch.Tensor] = {}
 
     def piece_width(self, shape: CacheShape) -> int:
         return piece_width(shape, self._shard.parts)
@@ -74,7 +82,7 @@ class TritonGraphBuilder:
         experts: ExpertRows | None = None,
     ) -> Matmul:
         arguments = self._space, self.tiles, matrices, x, out, residual
-        self.matmuls.append(Matmul(*arguments, rank=self._lora_rank, dtype=self._dtype, experts=experts))
+        self.matmuls.append(Matmul(*arguments, rank=self._lora_rank, dtype=self.dtype, experts=experts))
         return self.matmuls[-1]
 
     def _collective(
@@ -90,13 +98,13 @@ class TritonGraphBuilder:
         out: torch.Tensor,
         logits_rows_only: bool,
     ) -> None:
-        weight = self._device.upload(np.concatenate([norm.weight for norm in norms]))
+        weight = self.device.upload(np.concatenate([norm.weight for norm in norms]))
         biases = [norm.bias for norm in norms if norm.bias is not None]
         arrays = (
             x,
             x.stride(0),
             weight,
-            self._device.upload(np.concatenate(biases)) if biases else None,
+            self.device.upload(np.concatenate(biases)) if biases else None,
             residual,
             out,
         )
@@ -120,7 +128,7 @@ class TritonGraphBuilder:
         return out
 
     def tensor(self, width: int, narrow: bool) -> Buffer:
-        dtype = self._dtype if narrow else torch.float32
+        dtype = self.dtype if narrow else torch.float32
         return Buffer(self._space.allocate(self._space.max_rows, width, dtype=dtype))
 
     def collective(
@@ -133,9 +141,9 @@ class TritonGraphBuilder:
         self, table: ShardedLinear, scale: float, token_types: NDArray[np.float32] | None, out: Buffer
     ) -> None:
         # Every forward pass starts with this operation, so the later ones can rely on the dtype.
-        self._dtype = DTYPES[table.dtype]
+        self.dtype = DTYPES[table.dtype]
         matrix, values = table.matrix, out.values
-        types = None if token_types is None else self._device.upload(token_types)
+        types = None if token_types is None else self.device.upload(token_types)
 
         def plan(step: Step) -> Iterator[Work]:
             if not matrix:
@@ -157,7 +165,7 @@ class TritonGraphBuilder:
         self._add(False, plan)
 
     def embed_positions(self, table: NDArray[np.float32], period: int, out: Buffer) -> None:
-        arrays, width = (self._device.upload(table), out.values), table.shape[1]
+        arrays, width = (self.device.upload(table), out.values), table.shape[1]
         fixed = width, period, len(table) - 1, self._rows_per_program, _COLUMNS
 
         def plan(step: Step) -> Iterator[Work]:
@@ -172,10 +180,26 @@ class TritonGraphBuilder:
 
         self._add(False, plan)
 
-    def rope_cos_sin(self, frequencies: NDArray[np.float32], scale: float, out: Buffer) -> None:
+    def place_images(self, x: Buffer, first_column: int, adds: bool) -> None:
+        width = x.values.shape[1]
+        own = self.image_embeddings[first_column] = self._space.allocate(self._space.max_rows, width)
+        arrays = x.values, x.values.stride(0), own, self._space.image_table
+        fixed = width, adds, self._rows_per_program, _COLUMNS
+
+        def plan(step: Step) -> Iterator[Work]:
+            yield Launch(rows.place_images, self._grid(step.count, width), *arrays, step.count, *fixed)
+
+        self._add(False, plan)
+
+    def rope_cos_sin(
+        self, frequencies: NDArray[np.float32], scale: float, axes: Sequence[int], out: Buffer
+    ) -> None:
         if not len(frequencies):
             return
-        arrays, half = (self._device.upload(frequencies), out.values), len(frequencies)
+        shifts = (
+            (self.device.upload(np.array(axes, np.int32)), self._space.image_table) if axes else (None, None)
+        )
+        arrays, half = (self.device.upload(frequencies), *shifts, out.values), len(frequencies)
         fixed = half, float(scale), self._rows_per_program, power_of_two(half)
         self._add(
             False,
@@ -264,18 +288,18 @@ class TritonGraphBuilder:
         logits_rows_only: bool,
     ) -> None:
         space, num_experts, top, width = self._space, len(downs), routing.top, out.values.shape[1]
-        source = self._normed(x, norm, self._dtype, logits_rows_only)
+        source = self._normed(x, norm, self.dtype, logits_rows_only)
         # Each token has `top` rows in these, one for each expert that it is routed to.
         expert_rows = space.max_rows * top
         expert_ids = space.scratch("expert ids", expert_rows, dtype=torch.int32)
         weights = space.scratch("routing weights", expert_rows)
-        hidden = space.scratch("expert hidden", expert_rows, downs[0].inputs, dtype=self._dtype)
+        hidden = space.scratch("expert hidden", expert_rows, downs[0].inputs, dtype=self.dtype)
         results = space.scratch("expert results", expert_rows, width)
         # By expert: which of those rows it has, and how many.
         members = space.scratch("members", num_experts, space.max_rows, dtype=torch.int32)
         counts = space.scratch("counts", num_experts, dtype=torch.int32)
         by_expert = [
-            None if each is None else self._device.upload(each)
+            None if each is None else self.device.upload(each)
             for each in (routing.bias, routing.expert_scales)
         ]
         rules = top, routing.sigmoid, routing.normalize, routing.groups, routing.top_groups, routing.group_top
@@ -308,7 +332,7 @@ class TritonGraphBuilder:
         self._add(logits_rows_only, plan)
 
     def attention(self, spec: Attention, heads: Heads, out: Buffer, logits_rows_only: bool) -> None:
-        write, queries = self._cache.write(spec, heads, self._dtype)
+        write, queries = self._cache.write(spec, heads, self.dtype)
         masks = heads.mask and heads.mask.values.view(torch.int32)
         self.operations += write, self._cache.attend(spec, queries, masks, out.values, logits_rows_only)
 
@@ -336,7 +360,7 @@ class TritonGraphBuilder:
         self, head: ShardedLinear, x: Buffer, norm: Norm, gather: Collective | None, logit_cap: float
     ) -> None:
         """Sets `lm_heads`, which has an operation for each slice of the logits rows."""
-        space, source = self._space, self._normed(x, norm, self._dtype, True)
+        space, source = self._space, self._normed(x, norm, self.dtype, True)
         logits = space.allocate(min(SLICE_ROWS, space.max_rows), cdiv(head.outputs, 16) * 16)
         own, gather_logits = (
             logits[:, head.rows.slices[0]],

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from isoserve.backends.cuda.device import Device, Work
 from isoserve.backends.cuda.step import Step
+from isoserve.backends.images import TABLE_WIDTH
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Workspace:
     def allocate(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         self.tensors.append(self.device.zeros(*shape, dtype=dtype))
         return self.tensors[-1]
+
+    @cached_property
+    def image_table(self) -> torch.Tensor:
+        """`StepImages.table`. `CudaProgram` keeps it all zeros in a step without images."""
+        return self.allocate(self.max_rows, TABLE_WIDTH, dtype=torch.int32)
 
     def scratch(self, use: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Returns a tensor that every layer shares, for values that don't outlast their operation."""

@@ -84,6 +84,7 @@ class Deployment:
 
     def __init__(self, service: Service, observer: StepObserver) -> None:
         self.config, self.info, self.observer = service.config, service.processor.info, observer
+        self.reads_images = service.processor.images is not None
         self.context = self.info.max_model_len
         if self.context < _LEAST_CONTEXT:
             raise SetupError(f"The checks need a --max-model-len of at least {_LEAST_CONTEXT}.")
@@ -116,8 +117,11 @@ class Deployment:
 
     async def choices(self, body: Json) -> list[Answer]:
         shown = {"logprobs": self.logprobs(5), "return_token_ids": True, "ignore_eos": True}
+        url = "/v1/completions"
+        if "messages" in body:
+            url, shown = "/v1/chat/completions", shown | {"logprobs": True, "top_logprobs": shown["logprobs"]}
         body = {"temperature": 0, "seed": 0, **shown, **body}
-        return read_answers(await self._post("/v1/completions", body))
+        return read_answers(await self._post(url, body))
 
     async def pool(self, inputs: list[Any], salt: str) -> list[list[float]]:
         """Returns the numbers of each input, under the model's first task."""

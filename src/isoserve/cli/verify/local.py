@@ -17,6 +17,7 @@ from isoserve.cli.verify import pooling
 from isoserve.cli.verify.answers import Answer, Failure, Json
 from isoserve.cli.verify.compare import TOLERANCE, Finding, Verdict, compare
 from isoserve.cli.verify.deployment import Deployment, deployed
+from isoserve.cli.verify.images import image_chat
 from isoserve.cli.verify.report import Row, Skipped, chosen, conclude, progress
 from isoserve.config import PAGE_SIZE, Config
 from isoserve.logs import start_logging
@@ -256,6 +257,17 @@ async def _large_messages(deployment: Deployment, row: Row) -> str:
     return f"{seen.large_messages} messages of 64 KiB or more, to a front end that stalls"
 
 
+async def _images(deployment: Deployment, row: Row) -> str:
+    if not deployment.reads_images:
+        raise Skipped("the model reads only text")
+    asked = (("first", "Describe it."), ("second", "Describe it."), ("first", "What colour is it?"))
+    bodies = [{"messages": image_chat(name, question), "max_tokens": 8} for name, question in asked]
+    await deployment.empty_cache()
+    answers = [*await deployment.together(bodies), *await deployment.together(bodies)]
+    await _compare_with_cold(deployment, row, bodies * 2, answers)
+    return f"2 images, and {sum(answer.cached_tokens or 0 for answer in answers)} tokens from the cache"
+
+
 CHECKS: dict[str, Check] = {
     "batched": _batched,
     "cached": _cached,
@@ -267,6 +279,7 @@ CHECKS: dict[str, Check] = {
     "shared-prefix": _shared_prefix,
     "long-chats": _long_chats,
     "large-messages": _large_messages,
+    "images": _images,
 }
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from isoserve.cli.verify import pooling
 from isoserve.cli.verify.answers import CHAT, COMPLETIONS, Answer, Failure, Json
 from isoserve.cli.verify.compare import Finding, Verdict, compare, is_copy
+from isoserve.cli.verify.images import image_chat
 from isoserve.cli.verify.report import Row, Skipped, chosen, conclude, progress
 from isoserve.cli.verify.server import Server, logprob_fields
 from isoserve.errors import SetupError
@@ -35,6 +36,8 @@ class Question(NamedTuple):
     turns: tuple[str, ...]
     max_tokens: int = 24
     prompt_logprobs: bool = False
+    # If this is set, the question has one turn, which starts with the image of this name.
+    image: str = ""
 
 
 class Session:
@@ -77,7 +80,9 @@ class Session:
 
     def _post(self, question: Question, fields: Json, delay: float = 0.0) -> Answer:
         body: Json = {"model": self._server.model, "temperature": 0, "max_tokens": question.max_tokens}
-        if self.route == CHAT:
+        if question.image:
+            body["messages"] = image_chat(question.image, question.turns[0])
+        elif self.route == CHAT:
             roles = ("user", "assistant")
             body["messages"] = [{"role": roles[i % 2], "content": t} for i, t in enumerate(question.turns)]
         else:
@@ -116,7 +121,11 @@ class Session:
 
     def compare_with_cold(self, row: Row, questions: Sequence[Question], answers: Sequence[Answer]) -> None:
         for question, cold, answer in zip(questions, self.cold(questions), answers, strict=True):
-            others = {q.name: other for q, other in self._cold_answers.items() if q.turns != question.turns}
+            others = {
+                q.name: other
+                for q, other in self._cold_answers.items()
+                if (q.turns, q.image) != (question.turns, question.image)
+            }
             finding = compare(cold, answer, self._tolerance, others)
             # A cold answer can be wrong too, if the server's cache can't be avoided.
             copied = next((name for name, other in others.items() if is_copy(cold, other)), None)
@@ -213,6 +222,25 @@ def _large_messages(session: Session, row: Row) -> str:
     return "16 sent at once with prompt_logprobs 20, some read late"
 
 
+def _images(session: Session, row: Row) -> str:
+    seed, asked = (
+        session.preamble("images", 1),
+        ((1, "Describe it."), (2, "Describe it."), (1, "What colour is it?")),
+    )
+    questions = [
+        Question(f"{text!r} about image {number}", (text,), 8, image=f"{seed} {number}")
+        for number, text in asked
+    ]
+    try:
+        session.cold(questions[:1])
+    except Failure:
+        raise Skipped("the server takes no images") from None
+    session.cold(questions)
+    answers = [*session.together(questions, "images"), *session.together(questions, "images")]
+    session.compare_with_cold(row, questions * 2, answers)
+    return _hits(answers)
+
+
 CHECKS: dict[str, Callable[[Session, Row], str]] = {
     "repeated": _repeated,
     "batched": _batched,
@@ -220,6 +248,7 @@ CHECKS: dict[str, Callable[[Session, Row], str]] = {
     "shared-prefix": _shared_prefix,
     "long-chats": _long_chats,
     "large-messages": _large_messages,
+    "images": _images,
 }
 
 

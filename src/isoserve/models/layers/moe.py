@@ -1,6 +1,7 @@
 """The mixture-of-experts block."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from isoserve.backends.operations import Activation, Linear, Norm, Operations, Routing, Tensor
 from isoserve.models.layers.decoder import MlpBlock
@@ -23,22 +24,26 @@ def load_experts(
     """Load experts whose modules have these `names`: a gate, up and down, or only the last two.
 
     A checkpoint may instead stack all the experts, in `{name}.gate_up_proj` and `{name}.down_proj`.
+    Qwen3-VL's stacks hold each matrix transposed.
     """
     *first, down = names
     gated, stacked_name = len(first) == 2, "gate_up_proj" if len(first) == 2 else "up_proj"
+    shapes = [loader.tensors.shape_of(f"{name}.{stack}") for stack in ("gate_up_proj", "down_proj")]
+    is_transposed = shapes == [(count, width, 2 * inner), (count, inner, width)]
+    read = partial(loader.transposed_projection if is_transposed else loader.projection, bias=False)
     stacked = loader.tensors.unstack(f"{name}.{stacked_name}", f"{name}.{{}}.{stacked_name}", count)
     loader.tensors.unstack(f"{name}.down_proj", f"{name}.{{}}.{down}", count)
 
     def load_expert(index: int) -> Expert:
         modules = [f"{name}.{index}.{part}" for part in first]
         if stacked and gated:
-            halves = loader.projection(f"{name}.{index}.{stacked_name}", 2 * inner, width).split(inner, inner)
+            halves = read(f"{name}.{index}.{stacked_name}", 2 * inner, width).split(inner, inner)
             parts = [half.named(module) for half, module in zip(halves, modules, strict=True)]
         else:
             parts = loader.projections(dict.fromkeys(modules, inner), width)
         return (
             loader.fuse(parts, gated=gated, activation=activation, stack=True),
-            loader.linear({f"{name}.{index}.{down}": width}, inner, bias=False),
+            loader.fuse([read(f"{name}.{index}.{down}", width, inner)]),
         )
 
     return loader.repeated(count, load_expert)

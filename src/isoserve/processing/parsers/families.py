@@ -1,7 +1,17 @@
 """The tool call syntax of each model family, for a server that has tools turned on and no parser named."""
 
 _FAMILIES = {
-    "hermes": ("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "smollm3", "granitemoehybrid"),
+    "hermes": (
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "qwen3_next",
+        "qwen2_5_vl",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+        "smollm3",
+        "granitemoehybrid",
+    ),
     "qwen3_coder": ("qwen3_5", "qwen3_5_moe", "nemotron_h"),
     "llama3_json": ("llama",),
     "mistral": ("mistral", "mixtral", "mistral3", "ministral", "ministral3"),

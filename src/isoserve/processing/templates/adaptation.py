@@ -27,6 +27,28 @@ def adapt_messages(
 
     If the last message is `continued`, it stays one message and stays at the end.
     """
+    messages, prefill = _arrange(source, given, continued)
+    adapted: list[Message] = []
+    for message in messages:
+        adapted += _adapt_finished_message(
+            source, _format_message(source, message, content_format, not adapted)
+        )
+    return adapted + [_format_message(source, message, content_format, not adapted) for message in prefill]
+
+
+def order_of_images(source: str, given: Sequence[Mapping[str, Any]], continued: bool) -> list[int]:
+    """Return the numbers of the images, in the order that they have after `adapt_messages`."""
+    messages = itertools.chain(*_arrange(source, given, continued))
+    return [part.image for message in messages for part in message["content"] if part.image is not None]
+
+
+def _arrange(
+    source: str, given: Sequence[Mapping[str, Any]], continued: bool
+) -> tuple[list[Message], list[Message]]:
+    """Join, split and move messages as the template needs.
+
+    Return the finished ones, and any continued one.
+    """
     messages = [clean_message(message) for message in given]
     prefill = [messages.pop()] if continued else []
     # vLLM joins the instructions whenever it renames a developer message, so the same is done here.
@@ -46,13 +68,7 @@ def adapt_messages(
         source
     ):
         messages = _separate_calls(messages)
-
-    adapted: list[Message] = []
-    for message in messages:
-        adapted += _adapt_finished_message(
-            source, _format_message(source, message, content_format, not adapted)
-        )
-    return adapted + [_format_message(source, message, content_format, not adapted) for message in prefill]
+    return messages, prefill
 
 
 def _kind(message: Message) -> str:
@@ -148,9 +164,17 @@ def _format_message(source: str, message: Message, content_format: str, is_first
             result["reasoning"] = result["reasoning_content"] = result.get("reasoning") or "\n".join(thoughts)
             parts = [part for part in parts if not part.is_thinking]
         else:
-            parts = [ContentPart(part.text) for part in parts]
+            parts = [part._replace(is_thinking=False) for part in parts]
 
-    if content_format == "auto":
+    if placeholder := next((part.text for part in parts if part.image is not None), None):
+        as_list = content_format != "string" and features.shows_images(source, role, placeholder)
+        if not as_list:
+            # The template gets each image as text: the placeholder that it would have written for a user's.
+            parts, as_list = (
+                [ContentPart(part.text, part.is_thinking) for part in parts],
+                features.needs_parts(source),
+            )
+    elif content_format == "auto":
         as_list = features.needs_parts(source) or (len(parts) > 1 and keeps_parts("text"))
     else:
         as_list = content_format == "openai" and (role != "tool" or features.needs_parts(source))

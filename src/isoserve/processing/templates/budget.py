@@ -17,9 +17,15 @@ class RenderBudget(NamedTuple):
     characters: float = math.inf
     # Render in a subprocess, whose own limits on processor time and memory then apply.
     in_subprocess: bool = False
+    # Whether the caller may go on to fetch and decode images.
+    takes_images: bool = True
 
 
 UNLIMITED = RenderBudget()
+
+
+class HasImages(Exception):
+    """The conversation has images, which its `RenderBudget` doesn't allow for."""
 
 
 class OverBudget(Exception):

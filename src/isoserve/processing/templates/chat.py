@@ -16,7 +16,7 @@ from isoserve.config import TextConfig
 from isoserve.errors import RequestError, SetupError
 from isoserve.ipc.subprocess_pool import LimitExceededError, SubprocessPool
 from isoserve.processing.templates import features, sandbox
-from isoserve.processing.templates.adaptation import adapt_messages
+from isoserve.processing.templates.adaptation import adapt_messages, order_of_images
 from isoserve.processing.templates.budget import UNLIMITED, OverBudget, RenderBudget
 from isoserve.processing.templates.features import MARKER
 from isoserve.processing.templates.messages import check_message, clean_tool
@@ -31,6 +31,9 @@ MAX_MEMORY = 512 << 20
 # A rendered prompt may be twice as long as the largest request body.
 MAX_LENGTH = 2**26
 
+Rendered = tuple[str | list[int], list[Any]]
+"""A prompt as text or as token ids, and its images in the order of their markers."""
+
 
 class Chat(NamedTuple):
     """A conversation that `ChatFormat.render` has validated, with the options that shape its prompt."""
@@ -43,6 +46,8 @@ class Chat(NamedTuple):
     continue_final_message: bool
     tools: Sequence[Any] | None
     variables: Mapping[str, Any]
+    # The images that `take_out_images` has taken from the messages.
+    images: Sequence[Any] = ()
 
 
 class ChatFormat(ABC):
@@ -57,9 +62,14 @@ class ChatFormat(ABC):
     def __init__(self, config: TextConfig) -> None:
         self._config = config
 
-    def render(
+    def render(self, messages: Sequence[Any], **options: Any) -> str | list[int]:
+        """Validate a conversation without images, and return its prompt as text or as token ids."""
+        return self.render_with_images(messages, (), **options)[0]
+
+    def render_with_images(
         self,
         messages: Sequence[Any],
+        images: Sequence[Any],
         *,
         source: str | None = None,
         content_format: str = "auto",
@@ -68,8 +78,8 @@ class ChatFormat(ABC):
         tools: Sequence[Any] | None = None,
         variables: Mapping[str, Any] | None = None,
         budget: RenderBudget = UNLIMITED,
-    ) -> str | list[int]:
-        """Validate the conversation, and return its prompt as text or as token ids."""
+    ) -> Rendered:
+        """Validate and render a conversation, as `take_out_images` has left it."""
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
@@ -84,12 +94,19 @@ class ChatFormat(ABC):
             check_message(message)
         tools = tools and [clean_tool(tool) for tool in tools]
         chat = Chat(
-            messages, source, content_format, add_generation_prompt, continue_final_message, tools, variables
+            messages,
+            source,
+            content_format,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            variables,
+            images,
         )
         return self._render(chat, budget)
 
     @abstractmethod
-    def _render(self, chat: Chat, budget: RenderBudget) -> str | list[int]: ...
+    def _render(self, chat: Chat, budget: RenderBudget) -> Rendered: ...
 
 
 class ChatTemplate(ChatFormat):
@@ -110,7 +127,7 @@ class ChatTemplate(ChatFormat):
             with contextlib.suppress(Exception):
                 sandbox.compile_template(source)
 
-    def _render(self, chat: Chat, budget: RenderBudget) -> str:
+    def _render(self, chat: Chat, budget: RenderBudget) -> Rendered:
         source, content_format, tools = chat.source, chat.content_format, chat.tools
         from_request = bool(source) and source not in self._sources
         source = source or (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
@@ -126,6 +143,7 @@ class ChatTemplate(ChatFormat):
             chat.messages,
             content_format,
             chat.continue_final_message,
+            bool(chat.images),
             {**self._named_tokens, **context, **chat.variables},
         )
         seconds = MAX_OWN_SECONDS if from_request else MAX_SECONDS
@@ -154,16 +172,23 @@ class ChatTemplate(ChatFormat):
             )
         if len(text) > budget.characters:
             raise OverBudget
-        return _cut_at_marker(text) if chat.continue_final_message else text
+        images = [chat.images[number] for number in rendered.image_order]
+        return _cut_at_marker(text) if chat.continue_final_message else text, images
 
 
 class _Rendered(NamedTuple):
     text: str
     ignored_tools: bool
+    image_order: list[int]
 
 
 def _render_text(
-    source: str, messages: Sequence[Any], content_format: str, continued: bool, variables: dict[str, Any]
+    source: str,
+    messages: Sequence[Any],
+    content_format: str,
+    continued: bool,
+    has_images: bool,
+    variables: dict[str, Any],
 ) -> _Rendered | RequestError:
     """Render the conversation. An error is returned, not raised, as this may run in a child process."""
     try:
@@ -173,6 +198,7 @@ def _render_text(
             _mark_end(conversation[-1])
         text = sandbox.render(source, variables | {"messages": conversation})
         ignored_tools = bool(variables["tools"]) and features.ignores_tools(source)
+        image_order = order_of_images(source, messages, continued) if has_images else []
     except RequestError as error:
         return error
     except (OverBudget, MemoryError):
@@ -184,7 +210,7 @@ def _render_text(
         return RequestError(f"The chat template failed: {reason}", "messages")
     if len(text) > MAX_LENGTH:
         return RequestError(f"The chat template may write at most {MAX_LENGTH} characters.", "messages")
-    return _Rendered(text, ignored_tools)
+    return _Rendered(text, ignored_tools, image_order)
 
 
 def _read_template_flag(value: str) -> str:

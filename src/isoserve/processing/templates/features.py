@@ -52,6 +52,16 @@ def shows_parts(source: str, first_type: str, role: str, is_first: bool, with_ca
 
 
 @_cached
+def shows_images(source: str, role: str, placeholder: str) -> bool:
+    """Whether the template writes the placeholder for an image part in a message of this role."""
+    message = {"role": role, "content": [{"type": "image"}, _text(_FIRST)], "tool_call_id": "123456780"}
+    call = {"role": "assistant", "content": "", "tool_calls": _calls(needs_argument_text(source), "f")}
+    samples: dict[str, list[Any]] = {"user": [message], "tool": [_USER, call, message]}
+    prompt = _render(source, *samples.get(role, [message, _USER]))
+    return prompt.count(placeholder) == 1 and _FIRST in prompt
+
+
+@_cached
 def needs_one_instruction(source: str) -> bool:
     """Whether the template drops or refuses a system or developer message that is not the first message."""
     first = {"role": "system", "content": _FIRST}

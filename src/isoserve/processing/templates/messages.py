@@ -19,6 +19,7 @@ Message = dict[str, Any]
 INSTRUCTION_ROLES = ("system", "developer")
 
 _MEDIA = re.compile("(?:input_)?(image|audio|video)(?:s|_url|_embeds|_pil)?")
+_IMAGE_TYPES = ("image_url", "input_image", "image_pil", "image")
 # The key that holds the text, for each type of content part.
 _TEXT_KEYS = {
     "text": "text",
@@ -35,12 +36,16 @@ _FUNCTION_KEYS = ("name", "description", "parameters", "return", "strict", "defe
 
 
 class ContentPart(NamedTuple):
-    """One part of a message's content: text, or the text of a `thinking` part."""
+    """One part of a message's content: text, the text of a `thinking` part, or an image's placeholder."""
 
     text: str
     is_thinking: bool = False
+    # The image's number among those of the conversation.
+    image: int | None = None
 
     def as_dict(self) -> dict[str, str]:
+        if self.image is not None:
+            return {"type": "image"}
         key = "thinking" if self.is_thinking else "text"
         return {"type": key, key: self.text}
 
@@ -48,6 +53,23 @@ class ContentPart(NamedTuple):
 def texts_of(content: Any) -> list[str]:
     """Return the text parts of a message's content, without its thinking. Refuse any other content."""
     return [part.text for part in _content_parts(content) if not part.is_thinking]
+
+
+def is_image_part(part: Any) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    # A part may leave out its type.
+    return (
+        part["type"] in _IMAGE_TYPES
+        if "type" in part
+        else "text" not in part and any(key in part for key in _IMAGE_TYPES)
+    )
+
+
+def texts_beside_images(content: Any) -> list[str]:
+    """Like `texts_of`, for a message that the chat template has accepted, and so may have images."""
+    parts = content if isinstance(content, list | tuple) else [] if content is None else [content]
+    return texts_of([part for part in parts if not is_image_part(part)])
 
 
 def check_message(message: Any) -> None:
@@ -105,6 +127,9 @@ def join_instructions(messages: Sequence[Message]) -> list[Message]:
 
 def join_messages(messages: Sequence[Message]) -> Message:
     """Return one message with the first one's role, and a blank line between the texts."""
+    if any(part.image is not None for message in messages for part in message["content"]):
+        parts = [part for message in messages for part in (ContentPart("\n\n"), *message["content"])]
+        return {"role": messages[0]["role"], "content": parts[1:]}
     texts = ("\n".join(part.text for part in message["content"]) for message in messages)
     return {"role": messages[0]["role"], "content": [ContentPart("\n\n".join(filter(None, texts)))]}
 
@@ -114,6 +139,9 @@ def _content_parts(content: Any) -> list[ContentPart]:
         return []
     parts = []
     for part in content if isinstance(content, list | tuple) else [content]:
+        if isinstance(part, ContentPart):
+            parts.append(part)
+            continue
         kind, text = "text", part
         if isinstance(part, Mapping):
             kind = part.get("type", "text")
@@ -136,7 +164,9 @@ def _content_parts(content: Any) -> list[ContentPart]:
 def _refuse_media(names: Iterable[Any]) -> None:
     for name in names:
         if isinstance(name, str) and (match := _MEDIA.fullmatch(name)):
-            raise RequestError(f"This server reads only text; leave out the {match[1]}.", "messages")
+            raise RequestError(
+                f"This server can't read that kind of input here; leave out the {match[1]}.", "messages"
+            )
 
 
 def _clean_call(call: Any) -> dict[str, Any]:

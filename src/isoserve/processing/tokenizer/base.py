@@ -46,6 +46,8 @@ class BaseTokenizer(ABC):
     eos_token_id: int | None
     added_ids: frozenset[int]
     special_ids: frozenset[int]
+    # Whether `encode` turns the spelling of a special token into that token.
+    reads_special_tokens = True
     drops_first_space: bool
     """Whether decoding removes a space at the start of the text, as SentencePiece does."""
 

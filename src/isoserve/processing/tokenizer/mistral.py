@@ -7,14 +7,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers import mistral
+from mistral_common.tokens.tokenizers.image import ImageEncoding
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from isoserve.config import TextConfig
 from isoserve.errors import RequestError, SetupError
 from isoserve.processing.templates.budget import RenderBudget
-from isoserve.processing.templates.chat import Chat, ChatFormat
+from isoserve.processing.templates.chat import Chat, ChatFormat, Rendered
 from isoserve.processing.templates.messages import (
     INSTRUCTION_ROLES,
     ContentPart,
@@ -31,11 +33,14 @@ _ID_LENGTH = 9
 _VALID_ID = re.compile("[a-zA-Z0-9]{9}")
 # Before this version of the tokenizer, an assistant message has either text or calls.
 _VERSION_WITH_TEXT_BESIDE_CALLS = 7
+_UNREAD_IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 _NO_TEMPLATE = "Mistral's tokenizer has no chat template"
 
 
 class MistralTokenizer(BaseTokenizer):
     """A Tekken or SentencePiece tokenizer. Text that spells a control token is encoded as plain text."""
+
+    reads_special_tokens = False
 
     def __init__(self, file: Path) -> None:
         super().__init__()
@@ -94,6 +99,12 @@ class MistralChat(ChatFormat):
             raise SetupError(f"{_NO_TEMPLATE}; remove --chat-template, or add --tokenizer-mode hf.")
         super().__init__(config)
         self._encoder = tokenizer.chat_encoder
+        if (
+            marker := tokenizer.token_of("[IMG]")
+        ) is not None and self._encoder.instruct_tokenizer.image_encoder:
+            # mistral-common only places each image. `ImageProcessor` fetches it, resizes it and adds its
+            # tokens.
+            self._encoder.instruct_tokenizer.image_encoder = lambda _: ImageEncoding([marker], np.empty(0))
         self._supports_thinking = getattr(self._encoder.instruct_tokenizer, "BEGIN_THINK", None) is not None
         self._version = int(self._encoder.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
         self._takes_effort = self._encoder.instruct_tokenizer.tokenizer.model_settings_builder is not None
@@ -102,7 +113,7 @@ class MistralChat(ChatFormat):
         except RequestError as error:
             raise SetupError(f"--default-chat-template-kwargs is not valid: {error}") from error
 
-    def _render(self, chat: Chat, budget: RenderBudget) -> list[int]:
+    def _render(self, chat: Chat, budget: RenderBudget) -> Rendered:
         # A user turn already ends where the reply begins, so there is no generation prompt.
         if chat.source is not None:
             raise RequestError(f"{_NO_TEMPLATE}; leave out chat_template.", "chat_template")
@@ -110,8 +121,9 @@ class MistralChat(ChatFormat):
             raise RequestError(f"A chat may have at most {MAX_CHAT_LENGTH} characters.", "messages")
         effort = self._effort(chat.variables)
         try:
+            messages = self._arrange(chat.messages)
             request = ChatCompletionRequest.from_openai(
-                self._convert_all(chat.messages),
+                self._convert_all(messages),
                 list(chat.tools) if chat.tools else None,
                 chat.continue_final_message,
                 reasoning_effort=effort,
@@ -122,7 +134,8 @@ class MistralChat(ChatFormat):
         except Exception as error:
             reason = " ".join(str(error).split())[:500]
             raise RequestError(f"Mistral's tokenizer refused the chat: {reason}", "messages") from error
-        return ids
+        numbers = (part.image for message in messages for part in message["content"])
+        return ids, [chat.images[number] for number in numbers if number is not None]
 
     def _effort(self, variables: Mapping[str, Any]) -> Any:
         """Return the `reasoning_effort` for mistral-common, and refuse any other template variable.
@@ -137,8 +150,7 @@ class MistralChat(ChatFormat):
             raise RequestError(f"{_NO_TEMPLATE} to read {others[0]!r:.60}; leave it out.", param)
         return effort if self._takes_effort else None
 
-    def _convert_all(self, given: Sequence[Any]) -> list[Message]:
-        """Return the messages as mistral-common accepts them, whatever an earlier reply contained."""
+    def _arrange(self, given: Sequence[Any]) -> list[Message]:
         messages = [clean_message(message) for message in given]
         # mistral-common refuses a system message that follows the assistant's or a tool's.
         if any(
@@ -146,8 +158,12 @@ class MistralChat(ChatFormat):
             for previous, message in pairwise(messages)
         ):
             messages = join_instructions(messages)
+        return messages
+
+    def _convert_all(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages as mistral-common accepts them, whatever an earlier reply contained."""
         *earlier, last = map(self._convert, messages)
-        # It also refuses an empty reply.
+        # It refuses an empty reply.
         return [
             message
             for message in earlier
@@ -163,8 +179,8 @@ class MistralChat(ChatFormat):
         parts = self._content(message)
         # This fails on a lone surrogate, as `encode` does.
         "".join(part.text for part in parts).encode()
-        if len(parts) > 1 or any(part.is_thinking for part in parts):
-            result["content"] = [part.as_dict() for part in parts]
+        if len(parts) > 1 or any(part.is_thinking or part.image is not None for part in parts):
+            result["content"] = [part.as_dict() if part.image is None else _UNREAD_IMAGE for part in parts]
         else:
             result["content"] = parts[0].text if parts else None if "tool_calls" in result else ""
         if "tool_calls" in result:
@@ -186,7 +202,7 @@ class MistralChat(ChatFormat):
             keeps_thinking = (
                 self._supports_thinking and self._version == 13 and message["role"] in INSTRUCTION_ROLES
             )
-            return parts if keeps_thinking else [ContentPart(part.text) for part in parts]
+            return parts if keeps_thinking else [part._replace(is_thinking=False) for part in parts]
         if "tool_calls" in message and self._version < _VERSION_WITH_TEXT_BESIDE_CALLS:
             return []
         texts = [part for part in parts if not part.is_thinking]

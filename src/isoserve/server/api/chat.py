@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 
+from isoserve.processing.images.prompt import ImagePrompt
 from isoserve.processing.parsers.tool_calls import Part
-from isoserve.processing.templates.messages import texts_of
+from isoserve.processing.templates.messages import texts_beside_images
 from isoserve.server.api.envelope import ChunkWriter, Envelope, FinishReason, format_usage
 from isoserve.server.api.logprobs import PromptLogprobs, TokenLogprob, TokenLogprobWriter, prompt_logprobs
 from isoserve.server.errors import ApiError
@@ -104,12 +105,13 @@ class ChatFormatter(Formatter):
         self._prompt_text = None
         if body.return_prompt_text:
             source, tokenizer = plan.sources[0], service.processor.require_tokenizer("messages")
+            source = source.source if isinstance(source, ImagePrompt) else source
             self._prompt_text = source if isinstance(source, str) else tokenizer.decode(source)
         last = conversation.messages[-1]
         new_turn = not conversation.continue_final_message and conversation.add_generation_prompt is not False
         self._role = service.config.server.response_role if new_turn else last["role"]
         echoes = body.echo and last["role"] == self._role
-        self._echo = "\n".join(texts_of(last.get("content"))) if echoes else ""
+        self._echo = "\n".join(texts_beside_images(last.get("content"))) if echoes else ""
 
     def stream_delta(self, delta: Delta) -> Iterable[bytes]:
         index, finish = delta.index, delta.finish

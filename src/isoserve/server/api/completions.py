@@ -128,7 +128,7 @@ class CompletionFormatter(Formatter):
         tokenizer = service.processor.tokenizer
         # With `echo`, this has each prompt's text and the offsets of its tokens.
         self._echoes = [
-            echo(tokenizer, *prompt) if tokenizer else ("", [0] * len(prompt.token_ids))
+            echo(tokenizer, prompt.token_ids, prompt.text) if tokenizer else ("", [0] * len(prompt.token_ids))
             for prompt in (plan.prompts if plan.request.body.echo else ())
         ]
 

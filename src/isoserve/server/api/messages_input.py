@@ -22,8 +22,8 @@ from isoserve.server.service import Service
 
 # This starts a signature that holds its block's thinking. It is base64 itself, as clients expect.
 _HOLDS_THINKING = "omitted0"
-_BLOCK_TYPES = """text document search_result thinking redacted_thinking tool_use tool_result tool_reference
-    tool_addition tool_removal""".split()  # noqa: SIM905
+_BLOCK_TYPES = """text image document search_result thinking redacted_thinking tool_use tool_result
+    tool_reference tool_addition tool_removal""".split()  # noqa: SIM905
 
 
 class Tool(msgspec.Struct):
@@ -45,6 +45,7 @@ class ToolChange(msgspec.Struct):
 class Source(msgspec.Struct):
     type: str = ""
     data: str = ""
+    url: str | None = None
     content: str | list[dict[str, Any]] | None = None
 
 
@@ -60,7 +61,7 @@ class ContentBlock(msgspec.Struct):
     # Only the result of a built-in tool has an object here.
     content: str | list["ContentBlock"] | dict[str, Any] | None = None
     is_error: bool | None = None
-    # A document has a `Source`, and a search result has a string.
+    # A document or an image has a `Source`, and a search result has a string.
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -196,27 +197,45 @@ def _turns(message: InputMessage) -> list[Json]:
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     turns: list[Json] = []
-    texts, thoughts, calls = [], [], []
+    parts, thoughts, calls = [], [], []
     for block in message.content:
         if block.type == "tool_use":
             function = {"name": block.name, "arguments": encode(block.input).decode()}
             calls.append({"id": block.id, "type": "function", "function": function})
         elif block.type == "tool_result":
-            text = "\n".join(_content_texts(block.content))
-            # A chat's tool turn has no flag for this.
-            content = f"Error: {text}" if block.is_error and not text.lower().startswith("error") else text
-            turns.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+            turns.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _result(block)})
         elif block.type == "thinking":
             thoughts.append(block.thinking or _omitted_thinking(block.signature or ""))
         elif block.type in ("server_tool_use", "mcp_tool_use") or block.type.endswith("_tool_result"):
             protocol.warn_once("Leaving out a built-in tool's call and result from a conversation.")
         elif block.type not in ("redacted_thinking", "tool_reference", "tool_addition", "tool_removal"):
-            texts += [{"type": "text", "text": text} for text in _texts(block)]
+            parts += _parts(block)
     # A system message may do nothing but change the tools.
-    if texts or thoughts or calls or not (turns or message.role == "system"):
+    if parts or thoughts or calls or not (turns or message.role == "system"):
         extras = {"reasoning": "".join(thoughts), "tool_calls": calls}
-        turns.append({"role": message.role, "content": texts} | {k: v for k, v in extras.items() if v})
+        turns.append({"role": message.role, "content": parts} | {k: v for k, v in extras.items() if v})
     return turns
+
+
+def _parts(block: ContentBlock) -> list[Json]:
+    if block.type != "image":
+        return [{"type": "text", "text": text} for text in _texts(block)]
+    source = block.source if isinstance(block.source, Source) else Source()
+    return [
+        {
+            "type": "image_url",
+            "image_url": f"data:;base64,{source.data}" if source.type == "base64" else source.url,
+        }
+    ]
+
+
+def _result(block: ContentBlock) -> str | list[Json]:
+    """Returns the content of a tool's turn. That has no flag for an error, so its text must say so."""
+    if isinstance(block.content, list) and any(inner.type == "image" for inner in block.content):
+        parts = [part for inner in block.content for part in _parts(inner)]
+        return [{"type": "text", "text": "Error: "}, *parts] if block.is_error else parts
+    text = "\n".join(_content_texts(block.content))
+    return f"Error: {text}" if block.is_error and not text.lower().startswith("error") else text
 
 
 def _texts(block: ContentBlock) -> list[str]:
@@ -235,7 +254,7 @@ def _texts(block: ContentBlock) -> list[str]:
         texts = [source.data, *texts_of(source.content)]
     else:
         raise RequestError(
-            f"This server reads only text, so a document's source can't be of type {brief(source.type)}.",
+            f"A document must be text, so its source can't be of type {brief(source.type)}.",
             "messages",
         )
     return [text for text in (block.title, block.context, *texts) if text]

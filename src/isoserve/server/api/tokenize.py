@@ -7,6 +7,8 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from isoserve.errors import RequestError
+from isoserve.processing.images.prompt import ImagePrompt
+from isoserve.processing.processor import PromptSource
 from isoserve.processing.tokenizer.base import longest_text
 from isoserve.server import protocol
 from isoserve.server.protocol import json_response
@@ -51,9 +53,11 @@ def _limit(service: Service) -> int:
     return max(MAX_TOKENS, 2 * service.processor.info.max_model_len)
 
 
-def tokens_of(service: Service, source: str | list[int], add_special_tokens: bool) -> list[int]:
+def tokens_of(service: Service, source: PromptSource, add_special_tokens: bool) -> list[int]:
     """Tokenizes a prompt that may be longer than the context, up to the limit of these routes."""
     tokenizer, limit = service.processor.require_tokenizer("prompt"), _limit(service)
+    if isinstance(source, ImagePrompt):
+        source, _ = service.processor.require_images().tokenize(source, add_special_tokens, limit)
     if (
         isinstance(source, str)
         and len(source) <= longest_text(limit)

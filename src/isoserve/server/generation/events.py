@@ -89,7 +89,9 @@ class EventStream:
                 # The name is looked up again, since it may have moved to another adapter meanwhile.
                 adapter = service.check_model(request.body)
                 service.client.submit(job, adapter)
-                plan.fingerprint = service.processor.fingerprint(adapter.digest if adapter else None)
+                plan.fingerprint = service.processor.fingerprint(
+                    adapter.digest if adapter else None, bool(plan.prompts[0].images)
+                )
                 yield job
             finally:
                 service.client.release(job)

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from isoserve.client.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS
 from isoserve.errors import RequestError, naming_prompt
 from isoserve.processing.parsers.reply_parser import OutputFormat
-from isoserve.processing.processor import Prompt
+from isoserve.processing.processor import Prompt, PromptSource
 from isoserve.processing.reply import Reply
 from isoserve.processing.templates.budget import RenderBudget
-from isoserve.processing.templates.messages import texts_of
+from isoserve.processing.templates.messages import texts_beside_images
 from isoserve.request import Sampling
 from isoserve.sampling_params import MAX_LISTED
 from isoserve.server.admission import ReplySize
@@ -25,6 +25,7 @@ logger = logging.getLogger("isoserve")
 # The prompt tokens and prompt logprobs that a request holds or returns cost memory and no compute.
 MAX_PROMPT_VALUES = 4_000_000
 MAX_GRAMMAR_COPIES = 32_000_000
+MAX_IMAGE_COPIES = 2**28
 # The bytes that the HTTP process holds for each of these. A position is a token that has logprobs.
 _CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _TOKEN_BYTES, _POSITION_BYTES, _LOGPROB_BYTES = 4096, 40, 176, 80, 20
 
@@ -37,7 +38,7 @@ class Plan:
     # None for a completion.
     chat: Chat | None
     # The prompts before they were tokenized and truncated. For a chat, this is what its template rendered.
-    sources: list[str | list[int]]
+    sources: Sequence[PromptSource]
     prompts: list[Prompt]
     # Each prompt has `n` replies in a row. They are empty until the plan runs.
     replies: list[Reply]
@@ -53,6 +54,7 @@ def make_plan(service: Service, request: GenerationRequest, budget: RenderBudget
     """Renders and tokenizes the prompts, and creates the replies. Their grammars are not compiled yet."""
     processor, server, body, params = service.processor, service.config.server, request.body, request.params
     processor.require_generation()
+    sources: Sequence[PromptSource]
     if isinstance(request.inputs, Chat):
         chat, sources = request.inputs, [service.render(request.inputs.conversation, budget)]
     else:
@@ -102,6 +104,11 @@ def make_plan(service: Service, request: GenerationRequest, budget: RenderBudget
                 compiled=False,
             )
     _check_grammars(replies[:at_once])
+    if _image_bytes(replies[0]) * min(params.n, at_once) > MAX_IMAGE_COPIES:
+        raise RequestError(
+            f"n times the bytes of the resized images may be at most {MAX_IMAGE_COPIES}; split the request.",
+            "n",
+        )
     # This refuses a request that is certain to exceed the limit. The job counts the others as they grow.
     if _certain_tokens(replies, bool(params.stop)) * replies[0].logprobs_per_token > MAX_LOGPROBS:
         raise RequestError(TOO_MANY_LOGPROBS, "logprobs")
@@ -124,7 +131,7 @@ def _output_format(service: Service, chat: Chat, prompt: Prompt) -> OutputFormat
     processor, conversation = service.processor, chat.conversation
     continued = ""
     if conversation.continue_final_message:
-        continued = "\n".join(texts_of(conversation.messages[-1].get("content")))
+        continued = "\n".join(texts_beside_images(conversation.messages[-1].get("content")))
     reasoning = processor.guided_decoding.reasoning_after(
         processor.tokenizer, prompt.token_ids, template_variables(conversation), continued
     )
@@ -153,6 +160,10 @@ def _check_grammars(replies: Sequence[Reply]) -> None:
         )
 
 
+def _image_bytes(reply: Reply) -> int:
+    return sum(len(image.pixels) for image in reply.request.images)
+
+
 def _certain_tokens(replies: Sequence[Reply], has_stop_strings: bool) -> int:
     limits = (reply.request.sampling for reply in replies)
     return sum(
@@ -166,7 +177,9 @@ def _size(request: GenerationRequest, replies: Sequence[Reply], prompt_tokens: i
     per_prompt_token = _PROMPT_TOKEN_BYTES * (2 if request.body.echo else 1)
     per_prompt_token += _position_bytes(sampling.prompt_logprobs)
     return ReplySize(
-        fixed_bytes=len(replies) * _CHOICE_BYTES + prompt_tokens * per_prompt_token,
+        fixed_bytes=len(replies) * _CHOICE_BYTES
+        + prompt_tokens * per_prompt_token
+        + _image_bytes(replies[0]),
         token_bytes=_TOKEN_BYTES + _position_bytes(sampling.logprobs),
         certain_tokens=_certain_tokens(replies, bool(params.stop)),
     )

@@ -74,6 +74,10 @@ class Tensors(ABC):
         """Return whether a file holds this tensor. The loader asks only about optional tensors."""
         return False
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """Return a tensor's shape, if a file holds it."""
+        return None
+
     def skip(self, name: str) -> None:  # noqa: B027
         """Declare that the model has no use for this tensor, so that `finish` accepts it unread."""
 
@@ -107,6 +111,13 @@ class Reader(ABC):
     @abstractmethod
     def read_config(self) -> dict[str, Any]:
         """Return the model's config, with the fields of a `config.json`."""
+
+    def multimodal_config(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return a config that describes any vision tower too.
+
+        `fields` is from `read_config`, after overrides.
+        """
+        return fields
 
     @abstractmethod
     def scheme(self, fields: dict[str, Any]) -> "Scheme | None":

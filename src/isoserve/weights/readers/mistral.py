@@ -41,7 +41,18 @@ _YARN_FIELDS = {
 }
 # These fields don't affect the text model. Any other unknown field is refused.
 _IGNORED_FIELDS = {"vision_encoder", "model_type", "max_batch_size"}
-_VISION_PREFIXES = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
+_VISION_PREFIXES = {
+    "vision_encoder.": "vision_tower.",
+    "vision_language_adapter.w_in.": "multi_modal_projector.linear_1.",
+    "vision_language_adapter.w_out.": "multi_modal_projector.linear_2.",
+    "vision_language_adapter.": "multi_modal_projector.",
+    "patch_merger.": "multi_modal_projector.patch_merger.",
+    "pre_mm_projector_norm.": "multi_modal_projector.norm.",
+}
+_VISION_MODULES = {
+    "wq": "q_proj", "wk": "k_proj", "wv": "v_proj", "wo": "o_proj",
+    "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj",
+}  # fmt: skip
 _TENSOR_NAMES = {
     r"\.attention\.([qkv])_fake_quantizer\.qscale_act$": r".self_attn.\1_scale",
     r"\.qscale_weight$": ".weight_scale",
@@ -114,8 +125,9 @@ def _unsupported(key: str) -> SetupError:
 
 
 def _translate_name(name: str, rename: Rename) -> str | None:
-    if name.startswith(_VISION_PREFIXES):
-        return None
+    if prefix := next(filter(name.startswith, _VISION_PREFIXES), None):
+        parts = (_VISION_MODULES.get(part, part) for part in name.removeprefix(prefix).split("."))
+        return rename(_VISION_PREFIXES[prefix] + ".".join(parts))
     for pattern, replacement in _TENSOR_NAMES.items():
         name = re.sub(pattern, replacement, name)
     return rename(name)
@@ -148,6 +160,21 @@ class MistralReader(Reader):
         fields = self.files.read_config(CONFIG) if self.files.has(CONFIG) else {}
         length = (text_config(fields) or fields).get("max_position_embeddings")
         return _translate_params(params, length or _DEFAULT_LENGTH)
+
+    def multimodal_config(self, fields: dict[str, Any]) -> dict[str, Any]:
+        vision = self.files.read_config(PARAMS).get("vision_encoder")
+        if not isinstance(vision, dict):
+            return fields
+        if vision.get("mm_projector_id") != "patch_merge" or not vision.get(
+            "add_pre_mm_projector_layer_norm"
+        ):
+            raise SetupError(f"Of the towers in {PARAMS}, only Mistral Small 3's is supported.")
+        return {
+            "model_type": "mistral3",
+            "vision_config": vision | {"hidden_act": "silu"},
+            "spatial_merge_size": vision.get("spatial_merge_size", 1),
+            "multimodal_projector_bias": vision.get("adapter_bias", True),
+        }
 
     def has_weights(self) -> bool:
         """Download the weights if necessary, and return whether every file of them exists."""

@@ -160,6 +160,9 @@ class Checkpoint(Tensors):
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self.entries[name].shape if name in self.entries else None
+
     def dtype(self) -> Dtype | None:
         """Return the type of the largest tensor that isn't quantized."""
         plain = (entry for entry in self.entries.values() if entry.dtype in _DTYPES)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from isoserve.backends.cuda.kernels.maths import block, finite, from_float8, inverse_rms, to_float8
+from isoserve.backends.cuda.kernels.rows import IMAGE_ROW
 from isoserve.config import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -201,7 +202,7 @@ def _segment_of(position, SEGMENT: tl.constexpr):
 @triton.jit
 def _online_softmax(
     query, rope_query, positions, lowest, highest, window, stripe, segment, table, cache, page_stride, scale,
-    masks, PARTS: tl.constexpr, SIZE: tl.constexpr, LATENT: tl.constexpr, KEYS: tl.constexpr,
+    masks, ahead, PARTS: tl.constexpr, SIZE: tl.constexpr, LATENT: tl.constexpr, KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
 ):  # fmt: skip
     """Return the partial result of one stripe of one segment.
@@ -232,7 +233,10 @@ def _online_softmax(
         else:
             values = _decode(tl.load(entries + SIZE + wide, mask, 0.0), query.dtype)
         behind = positions[:, None] - seen[None, :]
-        scores = tl.where(behind.to(tl.uint32) < window.to(tl.uint32), scores * scale, float("-inf"))
+        visible = behind.to(tl.uint32) < window.to(tl.uint32)
+        if ahead is not None:
+            visible |= (behind < 0) & (behind + ahead[:, None] >= 0)
+        scores = tl.where(visible, scores * scale, float("-inf"))
         if masks is not None:
             words = tl.load(masks[:, None] + seen[None, :] // 32, (behind >= 0) & held[None, :], 0)
             scores = tl.where(((words >> (seen[None, :] % 32)) & 1) != 0, scores, float("-inf"))
@@ -270,7 +274,7 @@ def _result_addresses(
 @triton.jit(do_not_specialize=["window", "table_index", "selected", "part"])
 def attend(
     queries, cache, tiles, page_tables, out, out_stride, pieces, pieces_stride, segment_pieces,
-    window, scale, value_scale, table_index, sinks, masks, mask_stride, selected, part,
+    window, scale, value_scale, table_index, sinks, masks, mask_stride, selected, ahead, part,
     PAGE_STRIDE: tl.constexpr, TILE_GROUP: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr,
     LATENT: tl.constexpr, PIECE: tl.constexpr, PAIRS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
@@ -293,6 +297,10 @@ def attend(
         tl.maximum(position + first // TILE_GROUP - window + 1, 0),
         position + last // TILE_GROUP,
     )
+    if ahead is not None:
+        # No row sees further than the tile's last.
+        ahead += tl.load(tile) * IMAGE_ROW
+        highest += tl.load(ahead + last // TILE_GROUP * IMAGE_ROW, last >= first, 0)
     first_segment = _segment_of(lowest, SEGMENT)
     segments = _segment_of(highest, SEGMENT) - first_segment + 1
     worker, own_stripe = tl.program_id(2) // own_stripes, tl.program_id(2) % own_stripes
@@ -302,6 +310,9 @@ def attend(
     source = (queries + ((tl.load(tile + selected) + row).to(tl.int64) * KV_HEADS * GROUP + head) * SIZE)[
         :, None
     ]
+    rows_ahead = ahead
+    if ahead is not None:
+        rows_ahead = tl.load(ahead + tl.minimum(row, last // TILE_GROUP) * IMAGE_ROW)
     if masks is not None:
         masks += (tl.load(tile) + tl.minimum(row, last // TILE_GROUP)).to(tl.int64) * mask_stride
     wide, narrow = tl.arange(0, VALUE)[None, :], tl.arange(0, ROPE)[None, :]
@@ -320,7 +331,7 @@ def attend(
             stripe, index = turn // segments, turn % segments
             its_top, its_weight, its_sums = _online_softmax(
                 query, rope_query, position + row, lowest, highest, window, stripe, first_segment + index,
-                table, own, PAGE_STRIDE, scale, masks, PARTS, SIZE, LATENT, KEYS, SEGMENT,
+                table, own, PAGE_STRIDE, scale, masks, rows_ahead, PARTS, SIZE, LATENT, KEYS, SEGMENT,
             )  # fmt: skip
             top, weight, sums = _merge(top, weight, sums, its_top, its_weight, its_sums)
             # With one segment, the registers gather the stripes. With more, they gather one stripe's
@@ -343,8 +354,8 @@ def attend(
         for index in tl.range(worker, segments, tl.num_programs(2) // own_stripes, disable_licm=True):
             top, weight, sums = _online_softmax(
                 query, rope_query, position + row, lowest, highest, window, own_stripe * PARTS + part,
-                first_segment + index, table, own, PAGE_STRIDE, scale, masks, PARTS, SIZE, LATENT, KEYS,
-                SEGMENT,
+                first_segment + index, table, own, PAGE_STRIDE, scale, masks, rows_ahead, PARTS, SIZE, LATENT,
+                KEYS, SEGMENT,
             )  # fmt: skip
             piece, exists = _result_addresses(
                 tile, pieces, pieces_stride, head_pieces, GROUP, TILE_GROUP, PAIRS

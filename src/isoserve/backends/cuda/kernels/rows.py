@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from isoserve.backends.cuda.kernels.maths import activate, apply_gate, block, inverse_rms, total
+from isoserve.backends.images import TABLE_WIDTH
 
+IMAGE_ROW = tl.constexpr(TABLE_WIDTH)
 _TWO_PI = tl.constexpr(6.283185307179586)
 
 
@@ -67,12 +69,37 @@ def embed_positions(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def rope_cos_sin(positions, frequencies, out, rows, half, scale, ROWS: tl.constexpr, HALF: tl.constexpr):
+def place_images(
+    x,
+    stride,
+    embeddings,
+    image_table,
+    rows,
+    width,
+    ADDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    own, columns = block(ROWS)[:, None], tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    index = tl.load(image_table + own * IMAGE_ROW, own < rows, 0).to(tl.int64) - 1
+    places, mask = x + own * stride + columns, (index >= 0) & (columns < width)
+    values = tl.load(embeddings + index * width + columns, mask, 0.0)
+    tl.store(places, tl.load(places, mask, 0.0) + values if ADDS else values, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rope_cos_sin(
+    positions, frequencies, axes, image_table, out, rows, half, scale, ROWS: tl.constexpr, HALF: tl.constexpr
+):
     own, columns = block(ROWS)[:, None], tl.arange(0, HALF)[None, :]
     mask = (own < rows) & (columns < half)
     # The angle is rounded to float32, as it was when the model was trained.
-    position = tl.load(positions + own, own < rows, 0).to(tl.float32)
-    wide = (position * tl.load(frequencies + columns, columns < half, 0.0)).to(tl.float64)
+    position = tl.load(positions + own, own < rows, 0)
+    if axes is not None:
+        position += tl.load(
+            image_table + own * IMAGE_ROW + 1 + tl.load(axes + columns, columns < half, 0), mask, 0
+        )
+    wide = (position.to(tl.float32) * tl.load(frequencies + columns, columns < half, 0.0)).to(tl.float64)
     two_pi = tl.full([1, 1], _TWO_PI, tl.float64)
     angle = (wide - tl.floor(wide / two_pi + 0.5) * two_pi).to(tl.float32)
     tl.store(out + own * 2 * half + columns, tl.cos(angle) * scale, mask)

@@ -30,6 +30,7 @@ from isoserve.backends.cuda.runtime.tables import RowTables, Spans, StepShape, m
 from isoserve.backends.cuda.sampler import SamplerStages
 from isoserve.backends.cuda.step import SLICE_ROWS
 from isoserve.backends.cuda.workspace import CollectiveOperation, Operation, Workspace
+from isoserve.backends.images import StepImages
 
 # In words of 32 bits. The part of a step that needs more gets a temporary buffer, and runs without a graph.
 PAGE_TABLE_WORDS = 2**22
@@ -94,22 +95,22 @@ class CudaProgram:
         # Only the first rank samples, so the sampler's graphs must not displace those that all ranks share.
         self.sampler_graphs = GraphCache(space.device, traffic)
         self._running = threading.Lock()
-        self._aborted = self._unfinished = False
+        self._aborted = self._unfinished = self._has_images = False
         self._num_logits_rows = 0
 
-    def run(self, batch: Batch, rows: list[StepSpan]) -> Results:
+    def run(self, batch: Batch, rows: list[StepSpan], images: StepImages | None = None) -> Results:
         results: Results = [], {}
         with self._running:
             if rows and not self._aborted:
                 self._device.make_current()
-                results = self._run(cast(CudaBatch, batch), rows)
+                results = self._run(cast(CudaBatch, batch), rows, images)
         if self._aborted:
             self.abort()
             raise RuntimeError("another rank has gone")
         return results
 
-    def _run(self, batch: CudaBatch, rows: list[StepSpan]) -> Results:
-        spans, self._num_logits_rows = Spans(batch, rows), sum(span[3] for span in rows)
+    def _run(self, batch: CudaBatch, rows: list[StepSpan], images: StepImages | None) -> Results:
+        spans, self._num_logits_rows = Spans(batch, rows, images), sum(span[3] for span in rows)
         shapes = [spans.shape(only, self.space.max_rows) for only in (False, True)]
         size = shapes[False].rows / _ROWS_PER_TIMEOUT + spans.attention_pairs / _PAIRS_PER_TIMEOUT
         timeout = self._timeout * (1 + size)
@@ -117,6 +118,7 @@ class CudaProgram:
             # The GPU may still be reading the staging buffers for a step that was interrupted.
             self._device.wait(timeout)
         self._unfinished = True
+        self._send_images(images)
 
         entries = spans.page_tables(self.layout)
         page_tables = self._page_tables.with_room_for(len(entries))
@@ -140,6 +142,17 @@ class CudaProgram:
         self._device.wait(timeout)
         self._unfinished = False
         return table.read(results.host) if table and not self._aborted else ([], {})
+
+    def _send_images(self, images: StepImages | None) -> None:
+        if self._has_images:
+            self.space.image_table.zero_()
+        self._has_images = images is not None
+        if images:
+            self.space.image_table[: len(images.table)] = self._device.upload(images.table)
+        if images and len(images.embeddings):
+            embeddings = self._device.upload(images.embeddings)
+            for first, level in self.builder.image_embeddings.items():
+                level[: len(embeddings)] = embeddings[:, first : first + level.shape[1]]
 
     def _send_row_tables(self, spans: Spans, logits_rows_only: bool, shape: StepShape) -> RowTables:
         buffer = self._row_tables[logits_rows_only]

@@ -19,6 +19,7 @@ from isoserve.backends.cuda.kernels.attention import TILE
 from isoserve.backends.cuda.runtime.batch import CudaBatch
 from isoserve.backends.cuda.runtime.staging import StagingBuffer
 from isoserve.backends.cuda.step import AttentionTiling, Step
+from isoserve.backends.images import EMBEDDING, StepImages
 from isoserve.backends.recurrent import PLAN_SIZE
 from isoserve.config import PAGE_SIZE
 
@@ -67,8 +68,8 @@ class StepShape(NamedTuple):
 class Spans:
     """A step's spans, as columns with an entry for each. `CudaProgram` makes it once for each step."""
 
-    def __init__(self, batch: CudaBatch, spans: Sequence[StepSpan]) -> None:
-        self.batch = batch
+    def __init__(self, batch: CudaBatch, spans: Sequence[StepSpan], images: StepImages | None = None) -> None:
+        self.batch, self.images = batch, images
         self._slots: tuple[int, ...]
         self._slots, starts, counts, logits_counts = zip(*spans, strict=True) if spans else ((),) * 4
         # Indexed by whether only the logits rows count. Those are the last rows of their span.
@@ -219,6 +220,8 @@ class RowTables:
         places, span_of_row, real = template.places, template.span_of_row, len(template.span_of_row)
         host[places["positions"]][:real] = positions = spans.starts[span_of_row] + template.row_in_span
         host[places["tokens"]][:real] = batch.tokens[spans.slots[span_of_row], positions]
+        if spans.images and not logits_rows_only:
+            host[places["tokens"]][:real][spans.images.table[:, EMBEDDING] > 0] = 0
         host[template.tile_position_words] = positions[template.tile_rows]
         if spans.adapters is not None:
             distinct = spans.distinct_adapters(logits_rows_only)

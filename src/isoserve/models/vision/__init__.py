@@ -1,0 +1,1 @@
+"""Vision towers, which turn an image's pixels into the embeddings of its tokens."""
