@@ -1,4 +1,4 @@
-"""The families after the first release against transformers, and planted faults that must be caught."""
+"""The families in `support.newer_families` match transformers, and the comparison catches planted faults."""
 
 import functools
 import json
@@ -17,6 +17,7 @@ from support.newer_families import NEWER, stack_experts
 from support.toy_families import family_weights, write_family
 from support.toys import write_toy
 
+# This maps each case to its changes to a toy's config. The family is the part of the name before any colon.
 CHANGES = {
     **{family: {} for family in NEWER},
     "qwen3_next: options": {
@@ -31,8 +32,9 @@ CHANGES = {
         "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope",
         "mamba_n_groups": 3,
     },
-    "lfm2: biases": {"conv_bias": True, "layer_types": None, "full_attn_idxs": [2],
-    "block_auto_adjust_ff_dim": False},
+    "lfm2: biases": {
+        "conv_bias": True, "layer_types": None, "full_attn_idxs": [2], "block_auto_adjust_ff_dim": False,
+    },
     "smollm3: window": {"use_sliding_window": True, "sliding_window": 19},
     "phi3: long": {"original_max_position_embeddings": 64, "sliding_window": 50},
 }  # fmt: skip
@@ -48,6 +50,7 @@ def cases(tmp_path_factory):
     def case(name):
         family = name.partition(":")[0]
         folder, config = write_family(tmp_path_factory.mktemp(family), family, **CHANGES[name]), NEWER[family]
+        # The reference for Kimi K2 is transformers' DeepSeek V3.
         known = (
             {"config": AutoConfig.for_model(**config | {"model_type": "deepseek_v3"})}
             if family == "kimi_k2"

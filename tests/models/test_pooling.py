@@ -150,7 +150,7 @@ def test_a_language_model_reranks_by_two_tokens_and_keeps_its_prefix_cache(tmp_p
         ("qwen3", {}),
     ],
 )
-def test_an_input_has_the_same_bits_in_any_company(tmp_path, family, flags):
+def test_an_input_has_the_same_bits_in_any_batch(tmp_path, family, flags):
     write_pooler(tmp_path, family)
     write_pipeline(tmp_path)
     alone = start(tmp_path, **flags | {"threads": 1})
@@ -163,9 +163,8 @@ def test_an_input_has_the_same_bits_in_any_company(tmp_path, family, flags):
         {"tensor_parallel_size": 2},
         {"tensor_parallel_size": 4, "threads": 1},
     ):
-        assert same_bits(encoded(start(tmp_path, **flags | layout), inputs()[::-1] * 2), cold[::-1] * 2), (
-            layout
-        )
+        together = encoded(start(tmp_path, **flags | layout), inputs()[::-1] * 2)
+        assert same_bits(together, cold[::-1] * 2), layout
 
 
 @pytest.mark.parametrize("instruction_set", supported())

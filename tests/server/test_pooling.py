@@ -84,9 +84,8 @@ def test_reranking_sorts_by_the_scores(server, model):
 
 def test_classification_names_the_label_and_pooling_gives_each_token(server):
     for entry in server.post("/classify", model="classifier", input=TEXTS)["data"]:
-        assert entry["label"] == ["bad", "good"][np.argmax(entry["probs"])] and sum(
-            entry["probs"]
-        ) == pytest.approx(1)
+        assert entry["label"] == ["bad", "good"][np.argmax(entry["probs"])]
+        assert sum(entry["probs"]) == pytest.approx(1)
     [rows] = server.post("/pooling", model="embedder", input="a" * 40, task="token_embed")["data"]
     assert np.shape(rows["data"]) == (42, 60)
 
@@ -131,9 +130,13 @@ def test_every_model_is_listed_audited_and_idle_at_no_cost(server, tiny_model):
     wait_for(lambda: server.metric("isoserve:audits_total", model_name="embedder", result="equal"))
     assert not server.metric("isoserve:audits_total", result="mismatch")
     reranker = list(server.engines())[2]
-    wait_for(
-        lambda: (before := cpu_seconds(reranker)) and not time.sleep(0.3) and cpu_seconds(reranker) == before
-    )
+
+    def reranker_is_idle():
+        before = cpu_seconds(reranker)
+        time.sleep(0.3)
+        return before and cpu_seconds(reranker) == before
+
+    wait_for(reranker_is_idle)
 
 
 def test_one_models_crash_leaves_the_others_serving_and_its_bits_as_they_were(server):
@@ -177,11 +180,9 @@ def test_models_share_one_budget(tiny_model, folders):
     ]
     first, embedder, second = share_memory(served_configs(parse_config("isoserve serve", flags)))
     assert first.neighbour_bytes == second.neighbour_bytes > 2 * 300 * 2**20
-    assert (first.num_cache_sharers, second.gpu_memory_utilization, embedder.model) == (
-        2,
-        0.5,
-        folders["embedder"],
-    )
+    assert first.num_cache_sharers == 2
+    assert second.gpu_memory_utilization == 0.5
+    assert embedder.model == folders["embedder"]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def _stored(kind, outputs, inputs, seed):
 
 
 def write_gguf(path, *types, metadata=None, source=None, **options):
-    """The matrices take these types in turn. The folder `source` gets their decoded weights."""
+    """Write a file whose matrices take `types` in turn. The folder `source` gets their decoded weights."""
     writer, weights = gguf.GGUFWriter(path, "llama", **options), {}
     for key, value in (METADATA | (metadata or {})).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -72,6 +72,7 @@ def write_gguf(path, *types, metadata=None, source=None, **options):
         writer.add_tensor(f"{name}.weight", data := _stored(kind.name, *shape, seed), raw_dtype=kind)
         values = gguf.dequantize(data, kind)
         if name.endswith(("attn_q", "attn_k")):
+            # The file has the two rows of each RoPE pair side by side, and safetensors has them in halves.
             values = np.vstack([head[half::2] for head in values.reshape(-1, HEAD, WIDTH) for half in (0, 1)])
         weights[f"{module}.weight"] = np.ascontiguousarray(values, np.float32)
     for name, module in _NORMS.items():

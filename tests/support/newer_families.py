@@ -1,4 +1,4 @@
-"""Toys of the families after the first release, whose tensors are those that the family itself asks for.
+"""Toys of the families whose tensors aren't listed by hand, but are those that the family itself asks for.
 
 transformers loads each toy without a missing or an unexpected tensor, which checks those names and shapes.
 """
@@ -63,19 +63,19 @@ HYBRIDS = {
     "qwen3_5_moe": _toy("qwen3_5_moe_text", "Qwen3_5Moe", **_DELTA, **_QWEN_EXPERTS),
     "nemotron_h": _toy(
         "nemotron_h", "NemotronH", **_ROUTED, hybrid_override_pattern="ME*M-", num_hidden_layers=5,
-        head_dim=22,
-        mamba_num_heads=6, mamba_head_dim=11, n_groups=2, ssm_state_size=13, conv_kernel=4, chunk_size=16,
-        moe_shared_expert_intermediate_size=26, layer_norm_epsilon=1e-5,
+        head_dim=22, mamba_num_heads=6, mamba_head_dim=11, n_groups=2, ssm_state_size=13, conv_kernel=4,
+        chunk_size=16, moe_shared_expert_intermediate_size=26, layer_norm_epsilon=1e-5,
     ),
     "granitemoehybrid": _toy(
         "granitemoehybrid", "GraniteMoeHybrid", **_MULTIPLIERS, num_hidden_layers=3, intermediate_size=21,
         layer_types=["mamba", "attention", "mamba"], position_embedding_type="nope", num_local_experts=5,
         num_experts_per_tok=2, shared_intermediate_size=26, mamba_n_heads=3, mamba_d_head=40,
-        mamba_n_groups=1,
-        mamba_d_state=13, mamba_d_conv=4, mamba_expand=2, mamba_chunk_size=16, tie_word_embeddings=True,
+        mamba_n_groups=1, mamba_d_state=13, mamba_d_conv=4, mamba_expand=2, mamba_chunk_size=16,
+        tie_word_embeddings=True,
     ),
-    "lfm2": _toy("lfm2", "Lfm2", **_LFM2, block_ff_dim=100, block_multiple_of=7,
-    block_ffn_dim_multiplier=1.0),
+    "lfm2": _toy(
+        "lfm2", "Lfm2", **_LFM2, block_ff_dim=100, block_multiple_of=7, block_ffn_dim_multiplier=1.0
+    ),
     "lfm2_moe": _toy(
         "lfm2_moe", "Lfm2Moe", **_LFM2, num_dense_layers=1, num_experts=5, num_experts_per_tok=2,
         moe_intermediate_size=21,
@@ -96,8 +96,8 @@ NEWER = HYBRIDS | {
     "gemma4_moe": _toy(
         "gemma4_text", "Gemma4", **_GEMMA4, layer_types=["sliding_attention", "full_attention"],
         hidden_size_per_layer_input=0, attention_k_eq_v=True, num_key_value_heads=3,
-        num_global_key_value_heads=1,
-        enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=21,
+        num_global_key_value_heads=1, enable_moe_block=True, num_experts=5, top_k_experts=2,
+        moe_intermediate_size=21,
     ),
     "glm4_moe": _toy(
         "glm4_moe", "Glm4Moe", **_ROUTED, head_dim=24, partial_rotary_factor=0.5, attention_bias=True,
@@ -109,8 +109,8 @@ NEWER = HYBRIDS | {
         num_experts_per_tok=2, rope_theta=100.0,
     ),
     "ministral": _toy(
-        "ministral", "Ministral", head_dim=22, sliding_window=21, layer_types=["sliding_attention",
-        "full_attention"],
+        "ministral", "Ministral", head_dim=22, sliding_window=21,
+        layer_types=["sliding_attention", "full_attention"],
     ),
     "ministral3": _toy(
         "ministral3", "Ministral3", head_dim=22,
@@ -123,10 +123,10 @@ NEWER = HYBRIDS | {
     ),
     "phi3": _toy(
         "phi3", "Phi3", num_attention_heads=3, num_key_value_heads=1, partial_rotary_factor=0.6,
-        rope_theta=100.0,
-        max_position_embeddings=4096, original_max_position_embeddings=1024,
-        rope_scaling={"type": "longrope", "short_factor": [1, 1, 2, 2, 3, 3], "long_factor": [1, 2, 3, 5, 8,
-        9]},
+        rope_theta=100.0, max_position_embeddings=4096, original_max_position_embeddings=1024,
+        rope_scaling={
+            "type": "longrope", "short_factor": [1, 1, 2, 2, 3, 3], "long_factor": [1, 2, 3, 5, 8, 9],
+        },
     ),
     "granite": _toy("granite", "Granite", **_MULTIPLIERS),
     "olmo3": _toy(

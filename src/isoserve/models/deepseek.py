@@ -109,7 +109,7 @@ class LatentAttention:
     def mask(
         self, ops: Operations, x: Tensor, norm: Norm | None, query_latent: Tensor, cos_sin: Tensor, layer: int
     ) -> Tensor | None:
-        """Return the positions that each row may see, if those aren't all the earlier ones."""
+        """Return the positions that each row may see, or None if it sees all the earlier ones."""
         return None
 
     def __call__(
@@ -148,10 +148,10 @@ class DeepseekV2(llama.Llama):
     config: DeepseekV2Config
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        # transformers reads `mlp_layer_types` only in the later families.
-        super().__init__(
-            fields | {"mlp_layer_types": None} if type(self) in (DeepseekV2, DeepseekV3) else fields
-        )
+        # transformers reads `mlp_layer_types` only in the families that derive from V3.
+        if type(self) in (DeepseekV2, DeepseekV3):
+            fields = fields | {"mlp_layer_types": None}
+        super().__init__(fields)
         self.row_width += 3 * self.config.num_attention_heads * self.config.kv_lora_rank
 
     def rename(self, tensor: str) -> str | None:

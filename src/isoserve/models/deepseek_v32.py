@@ -40,6 +40,7 @@ class DeepseekV32Config(deepseek.DeepseekV3Config, kw_only=True):
     def has_indexer(self, layer: int) -> bool:
         if listed := self.indexer_types or self.index_topk_pattern:
             return listed[layer] in ("full", "F")
+        # The first `index_skip_topk_offset` layers have one, and then every `index_topk_freq`-th layer does.
         return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
 
     def layer_spec(self, layer: int) -> LayerSpec:
@@ -59,9 +60,10 @@ class GlmMoeDsaConfig(DeepseekV32Config, kw_only=True):
 
 
 class Indexer:
-    """Picks a layer's positions.
+    """The weights that score earlier positions, of which attention sees the best `index_topk`.
 
-    The model scales their scores by positive constants, which no ranking needs.
+    The original model also scales the scores by positive constants. Those don't change the ranking, so they
+    are left out.
     """
 
     def __init__(self, loader: Loader, name: str, config: DeepseekV32Config, max_length: int) -> None:
@@ -74,7 +76,11 @@ class Indexer:
 
 
 class SparseAttention(deepseek.LatentAttention):
-    """Latent attention over the positions that an indexer picked. All layers share the list `latest_mask`."""
+    """Latent attention over the positions that an indexer picked.
+
+    All layers share the list `latest_mask`. A layer with an indexer puts its mask there, and a layer without
+    one reuses that mask.
+    """
 
     indexer: Indexer | None
     latest_mask: list[Tensor]

@@ -24,7 +24,7 @@ class Glm4MoeLiteConfig(deepseek.DeepseekV3Config, kw_only=True):
 
 
 class Glm4MoeConfig(Glm4MoeLiteConfig, kw_only=True):
-    """It has none of the fields of latent attention."""
+    """GLM-4.5 has grouped-query attention, so it ignores the inherited fields of latent attention."""
 
     num_key_value_heads: Size = 8
     max_position_embeddings: Length = 131072
@@ -51,6 +51,7 @@ class Glm4Moe(deepseek.DeepseekV3):
 
     def load_attention(self, loader: Loader, name: str, layer: int, **options: Any) -> AttentionBlock:
         norms = self.load_qk_norms(loader, f"{name}.self_attn") if self.config.use_qk_norm else None
+        # This skips DeepSeek's latent attention, and loads Llama's.
         return llama.Llama.load_attention(
             self, loader, name, layer, bias=False, qkv_bias=self.config.attention_bias, qk_norms=norms
         )

@@ -43,7 +43,11 @@ class GptOssConfig(mistral.MistralConfig):
 
 
 class GptOssExperts:
-    """The checkpoint stacks all the experts, and alternates the rows of the gate and the up projection."""
+    """A layer's router and experts.
+
+    The published checkpoints stack all the experts, and alternate the rows of the gate and the up projection.
+    A GGUF file has those two projections apart.
+    """
 
     def __init__(self, loader: Loader, name: str, config: GptOssConfig) -> None:
         (count, top_k, inner), width, tensors = config.moe_sizes(), config.hidden_size, loader.tensors
@@ -52,9 +56,8 @@ class GptOssExperts:
         name += ".experts"
         # Unquantized stacks hold each matrix transposed.
         read = loader.transposed_projection if f"{name}.gate_up_proj" in tensors else loader.projection
-        stacked, _ = (
-            tensors.unstack(f"{name}.{x}_proj", f"{name}.{{}}.{x}_proj", count) for x in ("gate_up", "down")
-        )
+        stacked = tensors.unstack(f"{name}.gate_up_proj", name + ".{}.gate_up_proj", count)
+        tensors.unstack(f"{name}.down_proj", name + ".{}.down_proj", count)
 
         def read_gate_and_up(expert: str) -> list[Projection]:
             modules = f"{expert}.gate_proj", f"{expert}.up_proj"

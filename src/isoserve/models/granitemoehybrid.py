@@ -14,7 +14,7 @@ from isoserve.models.layers.recurrent import Mamba2
 from isoserve.models.layers.rope import Rope
 from isoserve.weights.loader import Loader
 
-# The published names, and those that transformers has in memory, which other families use too.
+# This maps the tensor names in published files to those that transformers and the other families use.
 _NAMES = {
     "block_sparse_moe.input_linear.": "block_sparse_moe.experts.gate_up_proj.",
     "block_sparse_moe.output_linear.": "block_sparse_moe.experts.down_proj.",
@@ -40,10 +40,8 @@ class GraniteHybridConfig(granite.GraniteConfig, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_layer_list("layer_types", self.layer_types, self.num_hidden_layers)
-        if (
-            self.mamba_expand * self.hidden_size % self.mamba_n_heads
-            or self.mamba_n_heads % self.mamba_n_groups
-        ):
+        mamba_width = self.mamba_expand * self.hidden_size
+        if mamba_width % self.mamba_n_heads or self.mamba_n_heads % self.mamba_n_groups:
             raise ValueError("mamba_n_heads doesn't fit mamba_expand or mamba_n_groups")
         if self.num_local_experts and not self.num_experts_per_tok:
             raise ValueError("experts need a num_experts_per_tok")

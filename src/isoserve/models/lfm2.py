@@ -13,7 +13,9 @@ from isoserve.models.layers.moe import MixtureOfExperts
 from isoserve.models.layers.recurrent import ShortConvolution
 from isoserve.weights.loader import Loader
 
+# These are the gate, up and down projections.
 _MLP_NAMES = "w1", "w3", "w2"
+# This maps the names in older configs to today's.
 _OLD_FIELDS = {"block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"}
 
 
@@ -36,6 +38,7 @@ class Lfm2Config(llama.LlamaConfig):
             raise ValueError("the MLP's width is out of range")
 
     def mlp_width(self) -> int:
+        """Return the MLP's inner width. By default it is two thirds of the config's, rounded up."""
         if not self.block_auto_adjust_ff_dim:
             return self.intermediate_size
         width, multiple = 2 * self.intermediate_size // 3, self.block_multiple_of
@@ -44,8 +47,11 @@ class Lfm2Config(llama.LlamaConfig):
         return -(-int(self.block_ffn_dim_multiplier * width) // multiple) * multiple
 
     def layer_spec(self, layer: int) -> LayerSpec:
-        listed = self.full_attn_idxs is None or layer in self.full_attn_idxs
-        if self.layer_types[layer] == "full_attention" if self.layer_types else listed:
+        if self.layer_types:
+            has_attention = self.layer_types[layer] == "full_attention"
+        else:
+            has_attention = self.full_attn_idxs is None or layer in self.full_attn_idxs
+        if has_attention:
             return super().layer_spec(layer)
         return RecurrentSpec("convolution", self.conv_L_cache, self.hidden_size)
 

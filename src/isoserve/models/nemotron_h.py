@@ -17,14 +17,23 @@ from isoserve.models.layers.moe import load_experts
 from isoserve.models.layers.recurrent import Mamba2
 from isoserve.weights.loader import Loader
 
+# `hybrid_override_pattern` has one of these letters for each layer. `layers_block_type` has the names.
 _BLOCK_LETTERS = {
-    "mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E",
-}  # fmt: skip
-# Older configs have other names for these fields.
+    "mamba": "M",
+    "linear_attention": "M",
+    "attention": "*",
+    "full_attention": "*",
+    "mlp": "-",
+    "moe": "E",
+}
+# This maps the names in older configs to today's.
 _OLD_FIELDS = {
-    "mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_conv_bias": "use_conv_bias",
-    "mamba_dt_limit": "time_step_limit", "attention_head_dim": "head_dim",
-}  # fmt: skip
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_conv_bias": "use_conv_bias",
+    "mamba_dt_limit": "time_step_limit",
+    "attention_head_dim": "head_dim",
+}
 
 
 class NemotronHConfig(llama.LlamaConfig, kw_only=True):
@@ -63,14 +72,21 @@ class NemotronHConfig(llama.LlamaConfig, kw_only=True):
         return self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size
 
     def layer_spec(self, layer: int) -> LayerSpec:
-        if (letter := self.hybrid_override_pattern[layer]) != "M":
-            return super().layer_spec(layer) if letter == "*" else None
+        letter = self.hybrid_override_pattern[layer]
+        if letter == "*":
+            return super().layer_spec(layer)
+        if letter != "M":
+            # An MLP or a layer of experts keeps nothing in the cache.
+            return None
         heads = self.mamba_num_heads, self.mamba_head_dim
         return RecurrentSpec("mamba", self.conv_kernel, *heads, self.n_groups, self.ssm_state_size)
 
 
 class NemotronExperts:
-    """Experts without a gate. In the larger models they work in a narrower, latent space."""
+    """Routed and shared experts that have no gate projection.
+
+    In the larger models, the routed experts work in a narrower, latent space.
+    """
 
     def __init__(self, loader: Loader, name: str, config: NemotronHConfig) -> None:
         (count, top_k, inner), width, latent = config.moe_sizes(), config.hidden_size, config.moe_latent_size
@@ -125,6 +141,7 @@ class NemotronH(llama.Llama):
             fields["hybrid_override_pattern"] = "".join(_BLOCK_LETTERS.get(str(each), "?") for each in blocks)
         fields["num_hidden_layers"] = len(str(fields.get("hybrid_override_pattern")))
         fields["rms_norm_eps"] = fields.get("layer_norm_epsilon", 1e-5)
+        # No layer has RoPE, so the config's `partial_rotary_factor` is ignored.
         super().__init__(fields | {"time_step_limit": step_limits(fields), "partial_rotary_factor": None})
 
     def rename(self, tensor: str) -> str | None:

@@ -26,6 +26,8 @@ class Phi3Config(mistral.MistralConfig):
 
 
 class FusedAttention(Attention):
+    """Attention whose checkpoint has the queries, keys and values in one matrix, `qkv_proj`."""
+
     def load_qkv(self, loader: Loader, name: str, width: int, bias: bool) -> Linear:
         stored = loader.projection(f"{name}.qkv_proj", sum(self.widths), width, bias=bias)
         return loader.fuse(stored.split(*self.widths), split=self.split)
@@ -42,13 +44,10 @@ class Phi3(llama.Llama):
         if isinstance(rope := fields.get(key), dict):
             # Early configs call LongRoPE "su" or "yarn", and all have its original length at their top level.
             kind = rope.get("rope_type") or rope.get("type")
-            original = fields.get("original_max_position_embeddings") or rope.get(
-                "original_max_position_embeddings", 4096
-            )
+            length_key = "original_max_position_embeddings"
+            original = fields.get(length_key) or rope.get(length_key, 4096)
             if kind in ("su", "yarn", "longrope"):
-                fields = fields | {
-                    key: rope | {"rope_type": "longrope", "original_max_position_embeddings": original}
-                }
+                fields = fields | {key: rope | {"rope_type": "longrope", length_key: original}}
         super().__init__(fields)
 
     def load_mlp(self, loader: Loader, name: str, layer: int, **options: Any) -> MlpBlock:

@@ -32,7 +32,7 @@ class InputOptions:
     add_special_tokens: bool = True
     priority: int = 0
     cache_salt: str | None = None
-    # For scoring. 0 is no limit.
+    # These apply to the two sides of a pair. 0 means no limit.
     max_tokens_per_query: int = 0
     max_tokens_per_doc: int = 0
     template_variables: Mapping[str, Any] = field(default_factory=dict)
@@ -42,12 +42,17 @@ class InputOptions:
 
 
 class Scoring(NamedTuple):
-    """The replies that a list of pairs needs. A pair has one of its own, or else two embeddings."""
+    """The engine's work for a list of query and document pairs.
+
+    `replies` has everything to run. An entry of `pairs` is either a reranker's one reply, or an embedder's
+    replies for the query and for the document.
+    """
 
     replies: list[Reply]
     pairs: list[tuple[Reply, ...]]
 
     def scores(self) -> list[float]:
+        """Return each pair's score, once the replies have finished."""
         return [
             float(values_of(pair[0])[0]) if len(pair) == 1 else _cosine(*map(values_of, pair))
             for pair in self.pairs
@@ -55,7 +60,7 @@ class Scoring(NamedTuple):
 
 
 def values_of(reply: Reply) -> NDArray[np.float32]:
-    """Return a finished reply's vector or scores, or for a task by token a row of them for each token."""
+    """Return a finished reply's vector or scores, with a row for each token if the task is by token."""
     values, pooling = np.frombuffer(reply.pooled, "<f4"), reply.request.pooling
     return values.reshape(len(reply.request.prompt), -1) if pooling and pooling.mode == "all" else values
 
@@ -68,10 +73,10 @@ def _cosine(a: NDArray[np.float32], b: NDArray[np.float32]) -> float:
     return dot(a, b) / max(math.sqrt(dot(a, a) * dot(b, b)), 1e-24)
 
 
-def _share(first: int, second: int, room: int) -> tuple[int, int]:
-    """Return how many tokens each text of a pair keeps.
+def _pair_lengths(first: int, second: int, room: int) -> tuple[int, int]:
+    """Return the most tokens that each text of a pair may keep, if together they may have `room`.
 
-    As in transformers, the longer one gives way first.
+    As in transformers, the longer text is cut first.
     """
     shorter = min(first, second, room // 2)
     return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
@@ -90,34 +95,37 @@ class PoolingProcessor:
             )
         self.info: PoolingInfo = processor.info.pooling
         self._processor, self._options, self._param = processor, options, param
-        self._context, keep = processor.info.max_model_len, options.truncate_prompt_tokens
+        self._max_model_len, keep = processor.info.max_model_len, options.truncate_prompt_tokens
         if keep is not None and not (
-            check_integer("truncate_prompt_tokens", keep, -1) and keep <= self._context
+            check_integer("truncate_prompt_tokens", keep, -1) and keep <= self._max_model_len
         ):
             raise RequestError(
-                f"truncate_prompt_tokens must be -1, or from 1 to {self._context}.", "truncate_prompt_tokens"
+                f"truncate_prompt_tokens must be -1, or from 1 to {self._max_model_len}.",
+                "truncate_prompt_tokens",
             )
-        self._keep, self._num_tokens = self._context if keep == -1 else keep, 0
+        self._tokens_to_keep = self._max_model_len if keep == -1 else keep
+        # This counts the tokens of all the inputs so far.
+        self._num_tokens = 0
         check_integer("priority", options.priority, INT64_MIN)
         check_cache_salt(options.cache_salt)
 
     def pooling(self, task: PoolingTask | None, params: PoolingParams) -> Pooling:
-        """Check that the model can do the task, or else its own first one, and fill in its defaults."""
+        """Check the task and `params`, and fill in the model's defaults. The default task is its first."""
         info, task = self.info, task or params.task or self.info.tasks[0]
         if task not in info.tasks or params.task not in (None, task):
             refused = task if task not in info.tasks else params.task
             raise RequestError(
-                f"This model can't do the task {brief(refused)} here; its tasks are {' and '.join(info.tasks)}.",
+                f"This model can't do the task {brief(refused)} here; "
+                f"its tasks are {' and '.join(info.tasks)}.",
                 "model",
             )
         if (dimensions := params.dimensions) is not None:
             self._check_dimensions(check_integer("dimensions", dimensions, 1))
+        use_activation = info.use_activation if params.use_activation is None else bool(params.use_activation)
         return Pooling(
             mode="all" if task.startswith("token_") else info.mode,
             dimensions=None if info.labels else dimensions or info.dimensions,
-            use_activation=info.use_activation
-            if params.use_activation is None
-            else bool(params.use_activation),
+            use_activation=use_activation,
         )
 
     def _check_dimensions(self, count: int) -> None:
@@ -151,7 +159,7 @@ class PoolingProcessor:
                 "LangChain's OpenAIEmbeddings needs check_embedding_ctx_length=False.",
                 self._param,
             )
-        return self._reply(index, self._cut(tokens, self._keep), pooling)
+        return self._reply(index, self._cut(tokens, self._tokens_to_keep), pooling)
 
     def scoring(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
         """Pair one query with every document, or each query with the document at its own index."""
@@ -167,43 +175,42 @@ class PoolingProcessor:
                 "model",
             )
         pooling, options = self.pooling("classify" if self.info.labels else "embed", params), self._options
-        firsts, seconds = (
-            [self._encode(text)[: check_integer(name, limit, 0) or None] for text in texts]
-            for texts, name, limit in (
-                (queries, "max_tokens_per_query", options.max_tokens_per_query),
-                (documents, "max_tokens_per_doc", options.max_tokens_per_doc),
-            )
-        )
+        query_ids = self._encode_side(queries, "max_tokens_per_query", options.max_tokens_per_query)
+        document_ids = self._encode_side(documents, "max_tokens_per_doc", options.max_tokens_per_doc)
         if not self.info.labels:
-            left, right = (
-                [self._framed(i, [ids], pooling) for i, ids in enumerate(side)] for side in (firsts, seconds)
+            # An embedder runs each text alone, so a query that every pair shares runs only once.
+            query_replies = [self._framed(i, [ids], pooling) for i, ids in enumerate(query_ids)]
+            document_replies = [self._framed(i, [ids], pooling) for i, ids in enumerate(document_ids)]
+            return Scoring(
+                [*query_replies, *document_replies],
+                [(query_replies[i % len(queries)], reply) for i, reply in enumerate(document_replies)],
             )
-            return Scoring([*left, *right], [(left[i % len(left)], reply) for i, reply in enumerate(right)])
         replies = []
-        for index, document in enumerate(seconds):
-            own = index % len(queries)
+        for index in range(len(documents)):
+            query_index = index % len(queries)
+            tokens = query_ids[query_index], document_ids[index]
             if self.info.is_encoder:
-                replies.append(self._framed(index, [firsts[own], document], pooling))
+                replies.append(self._framed(index, list(tokens), pooling))
             else:
-                replies.append(
-                    self._decoder_pair(
-                        index, (queries[own], documents[index]), (firsts[own], document), pooling
-                    )
-                )
+                texts = queries[query_index], documents[index]
+                replies.append(self._decoder_pair(index, texts, tokens, pooling))
         return Scoring(replies, [(reply,) for reply in replies])
+
+    def _encode_side(self, texts: Sequence[str], param: str, limit: int) -> list[list[int]]:
+        """Tokenize the queries or the documents. The request's field `param` has set `limit`."""
+        return [self._encode(text)[: check_integer(param, limit, 0) or None] for text in texts]
 
     def _decoder_pair(
         self, index: int, texts: tuple[str, str], tokens: tuple[list[int], list[int]], pooling: Pooling
     ) -> Reply:
-        """A decoder reads a pair as one text.
+        """Return the reply to a pair that a decoder reads as one text.
 
-        `--chat-template` lays that out, and otherwise the two are joined.
+        `--chat-template` lays that text out. Without the flag, the query and the document are joined.
         """
         processor, options = self._processor, self._options
-        tokenizer, limits = (
-            processor.require_tokenizer(self._param),
-            (options.max_tokens_per_query, options.max_tokens_per_doc),
-        )
+        tokenizer = processor.require_tokenizer(self._param)
+        limits = options.max_tokens_per_query, options.max_tokens_per_doc
+        # A text that was cut to its limit is decoded from the tokens that remain.
         query, document = (
             tokenizer.decode(ids) if limit and len(ids) == limit else text
             for text, ids, limit in zip(texts, tokens, limits, strict=True)
@@ -217,10 +224,10 @@ class PoolingProcessor:
         return self.reply(index, prompt, pooling)
 
     def _encode(self, text: str) -> list[int]:
-        """Return a text's own tokens. Of a very long text, that is only more than enough of them."""
+        """Tokenize a text without special tokens. Of a very long one, the part that can't fit is skipped."""
         tokenizer = self._processor.require_tokenizer(self._param)
         text = text.lower() if self.info.lowercases else text
-        return tokenizer.encode_enough(text, False, self._context, self._options.truncation_side)
+        return tokenizer.encode_enough(text, False, self._max_model_len, self._options.truncation_side)
 
     def _cut(self, tokens: list[int], count: int | None) -> list[int]:
         if count is None or len(tokens) <= count:
@@ -228,21 +235,22 @@ class PoolingProcessor:
         return tokens[:count] if self._options.truncation_side == "right" else tokens[len(tokens) - count :]
 
     def _framed(self, index: int, texts: list[list[int]], pooling: Pooling) -> Reply:
-        """Put the special tokens around one text or two. Truncation spares them."""
+        """Return the reply to one text or two, with the special tokens around them. Only texts are cut."""
         frame = self._processor.require_tokenizer(self._param).frame(
             len(texts), self._options.add_special_tokens
         )
-        if self._keep:
-            if (room := self._keep - (len(frame) - len(texts))) < 0:
+        if self._tokens_to_keep:
+            if (room := self._tokens_to_keep - (len(frame) - len(texts))) < 0:
                 raise RequestError(
                     "truncate_prompt_tokens leaves no room for the special tokens.", "truncate_prompt_tokens"
                 )
-            shares = _share(len(texts[0]), len(texts[1]), room) if len(texts) == 2 else (room,)
-            texts = [self._cut(tokens, share) for tokens, share in zip(texts, shares, strict=True)]
+            lengths = _pair_lengths(len(texts[0]), len(texts[1]), room) if len(texts) == 2 else (room,)
+            texts = [self._cut(tokens, length) for tokens, length in zip(texts, lengths, strict=True)]
         size, tokens = self._processor.info.vocab_size, []
         for slot in frame:
             own = [slot.token] if slot.text is None else texts[slot.text]
             self._processor.check_tokens(self._param, own)
+            # The engine takes a token of type `t` as its id plus `t` times the vocabulary's size.
             offset = size * min(slot.token_type, self.info.num_token_types - 1)
             tokens += [token + offset for token in own] if offset else own
         return self._reply(index, tokens, pooling)
@@ -250,10 +258,10 @@ class PoolingProcessor:
     def _reply(self, index: int, tokens: list[int], pooling: Pooling) -> Reply:
         if not tokens:
             raise RequestError(f"Input {index} has no tokens; send at least one.", self._param)
-        if len(tokens) > self._context:
+        if len(tokens) > self._max_model_len:
             raise RequestError(
-                f"This model's maximum context length is {self._context} tokens. Input {index} has at least "
-                f"{len(tokens)}; shorten it or set truncate_prompt_tokens.",
+                f"This model's maximum context length is {self._max_model_len} tokens. "
+                f"Input {index} has at least {len(tokens)}; shorten it or set truncate_prompt_tokens.",
                 self._param,
             )
         options, self._num_tokens = self._options, self._num_tokens + len(tokens)

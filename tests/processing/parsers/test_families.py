@@ -73,10 +73,8 @@ def test_a_call_as_the_published_template_writes_it(folder, model_type):
     arguments = {"a": {"k": [1.5, "x"]}, "b": True, "n": 2, "s": 'one "two"\n3'}
     call = {"id": "functions.f:0", "function": {"name": "f", "arguments": json.dumps(arguments)}}
     reply = {"role": "assistant", "reasoning": "A thought.", "tool_calls": [call]}
-    messages, tools = (
-        [{"role": "user", "content": "Question?"}, reply],
-        [tool("f", TYPED_SCHEMA, description="d")],
-    )
+    messages = [{"role": "user", "content": "Question?"}, reply]
+    tools = [tool("f", TYPED_SCHEMA, description="d")]
     text = template.render(messages, tools=tools, add_generation_prompt=False).partition("Question?")[2]
     parser = tool_parser_of(model_type, source)
     reply_format = output_format(parser, "openai_gptoss" if parser == "openai" else None)

@@ -34,7 +34,7 @@ def total(x: Vector) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    """Sum Taylor's series in float64, after taking out the powers of 2."""
+    """Return e to the power `x` in float64, as a power of 2 times Taylor's series for the remainder."""
     x = np.clip(x.astype(np.float64), -700, 700)
     powers = np.rint(np.nan_to_num(x) / _LN_2)
     rest, series = x - powers * _LN_2, np.ones_like(x)
@@ -65,7 +65,7 @@ def tanh(x: Vector) -> Vector:
 
 
 def gelu(x: Vector) -> Vector:
-    """The tail of the normal distribution is formula 7.1.26 of Abramowitz and Stegun, as in the kernels."""
+    """As in the kernels, formula 7.1.26 of Abramowitz and Stegun gives the normal distribution's tail."""
     x = x.astype(np.float64)
     t, series = 1 / (1 + 0.2316418883 * np.abs(x)), np.zeros_like(x)
     for coefficient in (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796):
@@ -90,7 +90,7 @@ def unit_length(x: Vector) -> Vector:
 class Dense:
     """A linear layer in float32."""
 
-    # As `[inputs, outputs]`.
+    # The shape is `[inputs, outputs]`, the transpose of the checkpoint's.
     weights: Vector
     bias: Vector | None = None
 

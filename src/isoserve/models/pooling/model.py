@@ -20,7 +20,7 @@ from isoserve.weights.readers.base import Tensors
 from isoserve.weights.readers.safetensors import SINGLE, Checkpoint
 from isoserve.weights.readers.synthetic import RandomTensors
 
-# By PyTorch's class names, as sentence-transformers stores them.
+# The keys are PyTorch's class names, as sentence-transformers stores them.
 _ACTIVATIONS: dict[str, head.HeadLayer] = {
     "Identity": head.identity,
     "Tanh": head.tanh,
@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[str, head.HeadLayer] = {
     "GELU": head.gelu,
     "SiLU": head.silu,
 }
-_BY_PROBLEM: dict[str | None, head.HeadLayer] = {
+_ACTIVATION_BY_PROBLEM_TYPE: dict[str | None, head.HeadLayer] = {
     "regression": head.identity,
     "single_label_classification": head.softmax,
     "multi_label_classification": head.sigmoid,
@@ -46,7 +46,10 @@ def _activation(name: object) -> head.HeadLayer:
 
 
 class PoolingModel:
-    """Implements `Model`. Its program returns rows, which the engine pools and then passes to `finish`."""
+    """An embedder, a reranker or a classifier. It implements `Model`, and `ModelSource` makes it.
+
+    Its program returns the body's hidden rows. The engine pools those, and passes the result to `finish`.
+    """
 
     def __init__(
         self, body: Encoder | Llama, settings: PoolingSettings, files: ModelFiles, has_weights: bool
@@ -78,10 +81,12 @@ class PoolingModel:
         return f"{self.body.identity} pooling {steps} {more}"
 
     def _compares_two_tokens(self) -> bool:
+        """Return whether the score is the difference of two tokens' logits, as in Qwen3's rerankers."""
         fields = self._settings.fields
         return fields.is_original_qwen3_reranker or fields.method == "from_2_way_softmax"
 
     def _find_label_tokens(self, files: ModelFiles) -> list[int]:
+        """Return the ids of the tokens whose logits a language model gives as its labels' scores."""
         if not (words := self._settings.fields.classifier_from_token):
             return []
         try:
@@ -100,6 +105,7 @@ class PoolingModel:
         return tokens
 
     def _label_names(self) -> list[str]:
+        """Return a name for each of a classifier's outputs. An embedder has none."""
         fields = self._settings.fields
         if not self._classifies:
             return []
@@ -131,39 +137,40 @@ class PoolingModel:
         return width
 
     def _last_activation(self) -> head.HeadLayer:
+        """Return the function that `use_activation` turns on. For an embedder it is L2 normalization."""
         fields = self._settings.fields
         if not self._classifies:
             return head.unit_length
         named = self._settings.pipeline.activation or fields.sentence_transformers.get("activation_fn")
         if named := named or fields.sbert_ce_default_activation_function:
             return _activation(named)
-        usual = head.sigmoid if len(self._labels) == 1 else head.softmax
-        return _BY_PROBLEM.get(
-            fields.problem_type, head.identity if self._settings.kind == "reward" else usual
-        )
+        if fields.problem_type:
+            return _ACTIVATION_BY_PROBLEM_TYPE[fields.problem_type]
+        if self._settings.kind == "reward":
+            return head.identity
+        return head.sigmoid if len(self._labels) == 1 else head.softmax
 
     def _describe(self, width: int) -> PoolingInfo:
         body, (kind, fields, pipeline, flags) = self.body, self._settings
-        mode: PoolingMode = (
-            body.classifier_pooling if isinstance(body, Encoder) and self._classifies else "cls"
-        )
-        mode = flags.mode or pipeline.mode or (mode if isinstance(body, Encoder) else "last")
+        default_mode: PoolingMode = "last"
+        if isinstance(body, Encoder):
+            default_mode = body.classifier_pooling if self._classifies else "cls"
+        mode = flags.mode or pipeline.mode or default_mode
         tasks: tuple[PoolingTask, ...] = (
             ("classify", "token_classify") if self._classifies else ("embed", "token_embed")
         )
         if mode == "all" or kind in ("token_classifier", "reward"):
+            # Such a model has only the task that gives a result for each token.
             tasks = tasks[1:]
         if flags.task and flags.task not in tasks:
             raise SetupError(
                 f"This model can't {flags.task}; set the task in --pooler-config to {' or '.join(tasks)}."
             )
         # Only a sentence-transformers folder without a Normalize module leaves its vectors as they are.
-        choices = (
-            flags.use_activation,
-            flags.normalize,
-            self._classifies or pipeline.normalizes or not pipeline.mode,
-        )
+        by_default = self._classifies or pipeline.normalizes or not pipeline.mode
+        choices = flags.use_activation, flags.normalize, by_default
         return PoolingInfo(
+            # The task in `--pooler-config` goes first, which makes it the default.
             tasks=tuple(sorted(tasks, key=lambda task: task != flags.task)),
             mode=mode,
             width=width,
@@ -182,8 +189,9 @@ class PoolingModel:
 
     def fit_context(self, max_model_len: int | None) -> None:
         self.body.fit_context(max_model_len)
-        own = None if max_model_len else self._settings.pipeline.max_length
-        self.max_length = min(self.body.max_length, own or self.body.max_length)
+        # A sentence-transformers folder's length is only a default, which `--max-model-len` overrides.
+        folder_length = None if max_model_len else self._settings.pipeline.max_length
+        self.max_length = min(self.body.max_length, folder_length or self.body.max_length)
 
     def rename(self, tensor: str) -> str | None:
         if _HEAD_TENSORS.match(tensor):
@@ -217,16 +225,15 @@ class PoolingModel:
                 head.Dense.load(loader, "score.2", 1, width),
             ]
         if not self._label_tokens:
-            return [
-                head.Dense.load(
-                    loader, "score", len(self._labels), width, bias="score.bias" in loader.tensors
-                )
-            ]
+            has_bias = "score.bias" in loader.tensors
+            return [head.Dense.load(loader, "score", len(self._labels), width, bias=has_bias)]
+        # The classifier is the label tokens' rows of the language head, which may be tied to the embeddings.
         name = "lm_head" if "lm_head.weight" in loader.tensors else "model.embed_tokens"
         rows = loader.matrix_rows(name, self.vocab_size, width, self._label_tokens)
-        return [
-            head.Dense(np.ascontiguousarray((rows[1:] - rows[:1] if self._compares_two_tokens() else rows).T))
-        ]
+        if self._compares_two_tokens():
+            # The sigmoid of the difference of two logits equals their softmax.
+            rows = rows[1:] - rows[:1]
+        return [head.Dense(np.ascontiguousarray(rows.T))]
 
     def forward(self, ops: Operations) -> None:
         self.body.forward(ops)

@@ -13,7 +13,7 @@ from isoserve.weights.sentence_transformers import Pipeline, has_pooling, read_p
 
 HeadKind = Literal["embedder", "classifier", "token_classifier", "reward"]
 
-# What each ending of an architecture's name asks for. The last four have no head that pooling uses.
+# The ending of an architecture's name decides the head. The last four have no head that pooling uses.
 SUFFIXES: dict[str, HeadKind] = {
     "ForSequenceClassification": "classifier",
     "ForTokenClassification": "token_classifier",
@@ -57,13 +57,13 @@ class HeadFields(msgspec.Struct):
     # A cross-encoder names its activation in one of these.
     sentence_transformers: dict[str, Any] = {}
     sbert_ce_default_activation_function: str | None = None
-    # vLLM's fields. The first makes a classifier of a language model's logits for these tokens.
+    # These five fields are vLLM's. The first makes a classifier of a language model's logits for some tokens.
     classifier_from_token: list[str] = []
     is_original_qwen3_reranker: bool = False
     method: Literal["from_2_way_softmax", "no_post_processing"] | None = None
     is_matryoshka: bool = False
     matryoshka_dimensions: list[Size] | None = None
-    # Some embedders let a decoder see ahead, which isn't supported.
+    # Some embedders give a decoder bidirectional attention, which isn't supported.
     is_causal: Literal[True] = True
 
 
@@ -90,15 +90,17 @@ def pooling_settings(
     must_pool = is_encoder or suffix not in ("ForCausalLM", "")
     if config.runner == "generate" and (must_pool or converts):
         raise SetupError("A model that embeds or classifies can't generate; remove --runner generate.")
-    if config.runner == "generate" or not (
-        must_pool or converts or config.runner == "pooling" or has_pooling(files)
-    ):
+    may_pool = config.runner != "generate"
+    pools = may_pool and (must_pool or converts or config.runner == "pooling" or has_pooling(files))
+    if not pools:
         if config.pooler_config:
             raise SetupError("--pooler-config needs a model that pools; add --runner pooling.")
         return None
     kind = SUFFIXES.get(suffix, "embedder")
-    if converts and (config.convert == "embed" or kind == "embedder"):
-        kind = "embedder" if config.convert == "embed" else "classifier"
+    if config.convert == "embed":
+        kind = "embedder"
+    elif config.convert == "classify" and kind == "embedder":
+        kind = "classifier"
     try:
         flags = msgspec.convert(config.pooler_config, PoolerConfig, strict=False)
     except msgspec.ValidationError as error:

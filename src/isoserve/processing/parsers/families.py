@@ -1,5 +1,6 @@
 """The tool call syntax of each model family, for a server that has tools turned on and no parser named."""
 
+# This maps each parser to the values of `model_type` that use it.
 _FAMILIES = {
     "hermes": ("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "smollm3", "granitemoehybrid"),
     "qwen3_coder": ("qwen3_5", "qwen3_5_moe", "nemotron_h"),
@@ -19,7 +20,8 @@ _FAMILIES = {
     "olmo3": ("olmo3",),
 }
 _PARSERS = {family: parser for parser, families in _FAMILIES.items() for family in families}
-# Some models of a family write another syntax, which their chat template then shows.
+# Some models of a family write another syntax. For each usual parser, this maps a piece of text to the parser
+# to use instead if the model's chat template contains that text.
 _EXCEPTIONS = {
     "hermes": {"<function=": "qwen3_coder"},
     "llama3_json": {"<tool_call>": "hermes", "[TOOL_CALLS]": "mistral"},
@@ -34,6 +36,7 @@ _EXCEPTIONS = {
 def tool_parser_of(model_type: str, template: str) -> str | None:
     """Return the value of `--tool-call-parser` for a model, or None if its family has no syntax for calls."""
     parser = _PARSERS.get(model_type.removesuffix("_text"))
-    return next(
-        (other for sign, other in _EXCEPTIONS.get(parser or "", {}).items() if sign in template), parser
-    )
+    for text, other_parser in _EXCEPTIONS.get(parser or "", {}).items():
+        if text in template:
+            return other_parser
+    return parser

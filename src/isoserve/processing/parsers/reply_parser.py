@@ -125,10 +125,11 @@ class ReplyParser:
             except ParseError:
                 calls.discard()
                 self._add_content("" if calls.incomplete else "".join(scanner.consumed))
-        reasons = header.channel == "analysis"
-        if reasons and not self._reasoning_end:
+        is_reasoning = header.channel == "analysis"
+        if is_reasoning and not self._reasoning_end:
             self._reasoning_start = self._reasoning_end = scanner.offset
-        end = yield from scanner.until(harmony.ENDS, self._add_reasoning if reasons else self._add_content)
+        add = self._add_reasoning if is_reasoning else self._add_content
+        end = yield from scanner.until(harmony.ENDS, add)
         scanner.take(len(end or ""))
 
     def _read_calls(self, tool_use: ToolUse) -> ParseStep[None]:

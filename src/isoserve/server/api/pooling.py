@@ -100,7 +100,7 @@ class Classification(Struct):
 
 
 class Listing(Struct, kw_only=True):
-    """What the responses share. Each adds its own list."""
+    """The fields that every response has. Each subclass adds its own list of results."""
 
     id: str
     object: Literal["list"] = "list"
@@ -123,7 +123,10 @@ class Classifications(Listing, kw_only=True):
 
 
 class PoolingResponse:
-    """The ASGI app that runs a request's inputs and sends one body. `build` gets the fields of `Listing`."""
+    """The ASGI app that runs a request's inputs and sends one body. Every route that pools returns one.
+
+    Once the inputs have run, it calls `build` with the fields of `Listing` as keywords, to make the body.
+    """
 
     def __init__(
         self,
@@ -186,6 +189,7 @@ def _replies(
     task: PoolingTask | None,
     params: PoolingParams,
 ) -> list[Reply]:
+    """Check a request, and return an empty reply for each of its inputs."""
     protocol.check_fields(fields, type(body), protocol.Conversation)
     service.check_model(body)
     if (body.input is None) == ("messages" not in fields):
@@ -202,17 +206,18 @@ def _replies(
     elif isinstance(body.input, str) or (body.input and isinstance(body.input[0], int)):
         sources = [body.input]
     else:
-        check_count(sources := body.input, "input")
+        sources = body.input
+        check_count(sources, "input")
     return [processor.reply(index, source, pooling) for index, source in enumerate(sources)]
 
 
 def _encoded(reply: Reply, body: EmbeddingBody) -> Any:
+    """Return a reply's numbers in the request's `encoding_format`."""
     values = values_of(reply)
     if body.encoding_format == "base64":
         order = ">" if body.endianness == "big" else "<"
-        return base64.b64encode(
-            values.astype(order + {"float32": "f4", "float16": "f2"}[body.embed_dtype]).tobytes()
-        ).decode()
+        dtype = order + {"float32": "f4", "float16": "f2"}[body.embed_dtype]
+        return base64.b64encode(values.astype(dtype).tobytes()).decode()
     if values.ndim == 1:
         return values.tolist()
     return lazy_list(list(values), lambda row: row.tolist(), values.shape[1])
@@ -223,7 +228,9 @@ def _params(body: EmbeddingBody) -> PoolingParams:
     return PoolingParams(use_activation=use_activation, dimensions=body.dimensions)
 
 
-def _each(replies: Sequence[Reply], convert: Callable[[int, Reply], Any]) -> list[Any]:
+def _results(replies: Sequence[Reply], convert: Callable[[int, Reply], Any]) -> list[Any]:
+    """Return a response's `data`. A long list is converted piece by piece, as it is sent."""
+    # `pooled` has four bytes for each number.
     width = max(len(reply.pooled) for reply in replies) // 4
     return lazy_list(range(len(replies)), lambda index: convert(index, replies[index]), width)
 
@@ -236,7 +243,7 @@ def create_embeddings(
 
     def build(**listing: Any) -> Embeddings:
         return Embeddings(
-            **listing, data=_each(replies, lambda index, reply: Embedding(index, _encoded(reply, body)))
+            **listing, data=_results(replies, lambda index, reply: Embedding(index, _encoded(reply, body)))
         )
 
     return PoolingResponse(service, body, response_id("embd", body, context), replies, build)
@@ -248,7 +255,7 @@ def pool(service: Service, fields: Mapping[str, Any], context: RequestContext) -
 
     def build(**listing: Any) -> PooledList:
         return PooledList(
-            **listing, data=_each(replies, lambda index, reply: Pooled(index, _encoded(reply, body)))
+            **listing, data=_results(replies, lambda index, reply: Pooled(index, _encoded(reply, body)))
         )
 
     return PoolingResponse(service, body, response_id("pool", body, context), replies, build)
@@ -267,6 +274,6 @@ def classify(service: Service, fields: Mapping[str, Any], context: RequestContex
         return Classification(index, info.labels[values.argmax()], values.tolist(), len(values))
 
     def build(**listing: Any) -> Classifications:
-        return Classifications(**listing, data=_each(replies, classification))
+        return Classifications(**listing, data=_results(replies, classification))
 
     return PoolingResponse(service, body, response_id("classify", body, context), replies, build)

@@ -28,7 +28,7 @@ class _ScoringBody(CommonBody, kw_only=True):
 
 
 class ScoreBody(_ScoringBody, kw_only=True):
-    """vLLM has had several names for the two sides. A request uses one name for each."""
+    """vLLM has had several names for the queries and for the documents. A request uses one for each."""
 
     queries: Texts = None
     text_1: Texts = None
@@ -87,6 +87,7 @@ def _scoring(
 
 
 def _side(body: ScoreBody, *names: str) -> list[str]:
+    """Return the queries or the documents, from the one field among `names` that the request has."""
     given = [value for name in names if (value := getattr(body, name)) is not None]
     if len(given) != 1:
         raise RequestError(f"Send one of {', '.join(names)}.", names[0])
@@ -96,10 +97,8 @@ def _side(body: ScoreBody, *names: str) -> list[str]:
 def score(service: Service, fields: Mapping[str, Any], context: RequestContext) -> PoolingResponse:
     body = protocol.convert(fields, ScoreBody)
     protocol.check_fields(fields, ScoreBody)
-    queries, documents = (
-        _side(body, "queries", "text_1", "data_1"),
-        _side(body, "documents", "items", "text_2", "data_2"),
-    )
+    queries = _side(body, "queries", "text_1", "data_1")
+    documents = _side(body, "documents", "items", "text_2", "data_2")
     scoring = _scoring(service, body, context, queries, documents)
 
     def build(**listing: Any) -> Scores:

@@ -78,10 +78,8 @@ def test_the_file_alone_gives_the_tokenizer_template_ends_and_defaults(tmp_path,
     llm = LLM(file)
     [result] = llm.chat([{"role": "user", "content": "hi"}], SamplingParams(max_tokens=1), use_tqdm=False)
     assert result.prompt_token_ids == [257, 256, 259] and llm.get_tokenizer().encode("hi") == [257, 256]
-    assert llm.get_default_sampling_params().temperature == 0.6 and start(file).info.eos_token_ids == (
-        258,
-        259,
-    )
+    assert llm.get_default_sampling_params().temperature == 0.6
+    assert start(file).info.eos_token_ids == (258, 259)
     own = LLM(file, tokenizer=tiny_model).get_tokenizer()
     assert own.get_vocab() == LLM(tiny_model).get_tokenizer().get_vocab()
 
@@ -168,11 +166,11 @@ def test_a_damaged_file_loads_or_is_refused_and_never_crashes(tmp_path):
         damage = draw.choice(
             [draw.randbytes(1), struct.pack("<Q", 2 ** draw.randrange(64)), b"\xff" * 8, bytes(4)]
         )
-        file.write_bytes(
-            whole[:at] + damage + whole[at + len(damage) :]
-            if trial % 10
-            else whole[: draw.choice([at, 99 * at])]
-        )
+        if trial % 10:
+            file.write_bytes(whole[:at] + damage + whole[at + len(damage) :])
+        else:
+            # Every tenth trial cuts the file short instead.
+            file.write_bytes(whole[: draw.choice([at, 99 * at])])
         try:
             start(str(file), max_model_len=64)
         except SetupError:

@@ -1,4 +1,4 @@
-"""Against llama.cpp's converter and its vocabulary files. Set LLAMA_CPP to the folder of its source."""
+"""Checks against llama.cpp's converter and vocabulary files. Set LLAMA_CPP to the folder of its source."""
 
 import json
 import os
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP doesn't name llama
 SEPARATOR = "\n__ggml_vocab_test__\n"
 LLAMA_3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 16, "rms_norm_eps": 1e-5}
-# By case, what the toy needs in order to be like a published model, as far as GGUF can tell.
+# GGUF drops some settings, so these changes give each toy the values that a published model has.
 # The converter doesn't know `ministral`.
 CHANGES = {
     **{family: {} for family in FAMILIES if family != "ministral"},

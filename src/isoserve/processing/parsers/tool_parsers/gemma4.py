@@ -19,6 +19,7 @@ from isoserve.processing.parsers.tool_parsers.base import (
 from isoserve.processing.parsers.tool_parsers.unquoted import is_unquoted, stream_string, value_rule
 
 CALL_OPEN, _CALL_CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+# This matches a bare key, a number, `true`, `false` or `null`.
 _WORD = re.compile(r'[^,:{}\[\]<"]*')
 _PUNCTUATION = {",": ", ", ":": ": ", "{": "{", "}": "}", "[": "[", "]": "]"}
 # Under a grammar, the arguments of a tool that is not strict can nest this deep.
@@ -53,6 +54,7 @@ class Gemma4ToolParser(ToolParser):
                 yield from stream_string(scanner, calls, (_QUOTE,))
                 yield from scanner.expect(_QUOTE)
             elif word := (yield from collect(partial(scanner.take_while, _WORD))).strip():
+                # A word before a colon is a key, which JSON quotes.
                 calls.arguments(encode_json(word) if (yield from scanner.has(":")) else word)
             else:
                 raise ParseError
@@ -72,6 +74,7 @@ class Gemma4ToolParser(ToolParser):
 
 
 def _strict_rule(grammar: GrammarBuilder, tool: Tool, text: str) -> str:
+    """Return the grammar of a strict tool's arguments. `text` matches a string and its closing token."""
     parameters = tool.flat_parameters()
     if parameters is None or any(":" in key for key in parameters):
         return arguments_rule(grammar, tool)
@@ -84,6 +87,7 @@ def _strict_rule(grammar: GrammarBuilder, tool: Tool, text: str) -> str:
 
 
 def _any_object_rule(grammar: GrammarBuilder, text: str) -> str:
+    """Return the grammar of any object in Gemma's syntax. Each pass of the loop adds a level of nesting."""
     number = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/"
     value = scalar = grammar.either([f"{grammar.literal(_QUOTE)} {text}", number, "/true|false|null/"])
     for _ in range(_MAX_DEPTH):

@@ -33,7 +33,7 @@ class Header(NamedTuple):
 
 
 def parse_header(text: str) -> Header:
-    """The recipient may stand before the channel or after it."""
+    """Read a message's header, in which the recipient may stand before the channel or after it."""
     channel, recipient = _CHANNEL_NAME.search(text), _RECIPIENT.search(text)
     tool = recipient[1].removeprefix("functions.") if recipient and recipient[1] != "assistant" else None
     return Header(channel[1] if channel else "final", tool)
@@ -79,18 +79,22 @@ def reply_rule(
     """Return the grammar of a whole reply: reasoning of at most `budget` tokens, then an answer or a call.
 
     `answer` is the rule of the final text, or None for any text. `calls` is `HarmonyToolParser.rule`.
+    With `forced`, the reply must end in a call.
     """
     markers = [token for token in map(grammar.tokenizer.token_of, MARKERS) if token is not None]
+    # This matches any one token except a marker or an end token.
     any_token = f"<[^{','.join(map(str, sorted({*markers, *eos_ids})))}]>"
 
-    def before_last(channel: str, repeats: str) -> str:
+    def optional_message(channel: str, repeats: str) -> str:
+        """Match a message that another one follows. `repeats` is the quantifier for its tokens."""
         header = grammar.literal(CHANNEL + channel + MESSAGE)
         return f"({header} {any_token}{repeats} {grammar.literal(END + ASSISTANT)})?"
 
-    reasoning = "" if budget == 0 else before_last("analysis", "*" if budget is None else f"{{0,{budget}}}")
+    repeats = "*" if budget is None else f"{{0,{budget}}}"
+    reasoning = "" if budget == 0 else optional_message("analysis", repeats)
     endings = []
     if calls:
-        preamble = "" if forced or answer else before_last("commentary", "*")
+        preamble = "" if forced or answer else optional_message("commentary", "*")
         endings.append(f"{preamble} {grammar.literal(_CALL_HEADER)} {calls}")
     if not forced:
         header = f"{grammar.literal(CHANNEL + 'final')} ({grammar.literal(f' {CONSTRAIN}json')})?"

@@ -13,6 +13,7 @@ class GraniteToolParser(ToolParser):
     """Parses `<|tool_call|>[{"name": N, "arguments": {...}}]`. Granite 3.1 writes `<tool_call>`."""
 
     start_markers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")
+    # This is the grammar of the text between the first start marker and the first call's first key.
     _opening = '"[{"'
 
     def read(self, scanner: Scanner, calls: ToolCallWriter) -> ParseStep[None]:

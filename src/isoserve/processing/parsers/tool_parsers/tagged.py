@@ -17,6 +17,7 @@ from isoserve.processing.parsers.tool_parsers.unquoted import (
     value_rule,
 )
 
+# This special token starts the name of each of DeepSeek-V3.2's tags.
 DSML = "\uff5cDSML\uff5c"
 
 
@@ -103,6 +104,7 @@ class TaggedToolParser(ToolParser):
         return f"{opening} {calls} {grammar.literal(self.line_break + self.block_close)}"
 
     def _arguments_rule(self, grammar: GrammarBuilder, tool: Tool, text: str) -> str:
+        """Return the grammar of a call's arguments. `text` matches any string and the tag that closes it."""
         opening = grammar.literal(self.line_break + self.key_open)
         if not tool.strict:
             return f'({opening} /[^<>"\\n]+/ {self._any_value_rule(grammar, text)})*'

@@ -23,8 +23,13 @@ def is_unquoted(schema: Any) -> bool:
         or not has_only_keywords(schema, "type", "enum")
     ):
         return False
-    choices = schema.get("enum", [""])
-    return isinstance(choices, list) and all(isinstance(c, str) and "<" not in c for c in choices or [None])
+    if "enum" not in schema:
+        return True
+    choices = schema["enum"]
+    if not isinstance(choices, list) or not choices:
+        return False
+    # Without quotes, a choice that contains "<" could be taken for a tag.
+    return all(isinstance(choice, str) and "<" not in choice for choice in choices)
 
 
 def value_rule(grammar: GrammarBuilder, schema: Any, end: str, text: str) -> str:

@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 
 from isoserve.errors import SetupError
 
-# These are several times what any published file has.
+# These limits on a header's bytes, its tensors or keys, and its arrays' items bound the memory that a damaged
+# file can take. They are several times what any published file has.
 MAX_HEADER_BYTES = 2**27
 MAX_ENTRIES = 2**16
 MAX_ITEMS = 2**22
 
-# The struct code of each type of value, by its number. 8 is a string, and 9 an array.
+# This maps GGUF's number for each scalar type to its format character in `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -51,6 +52,7 @@ class Entry:
     def map_rows(self, rows: range) -> NDArray[np.uint8]:
         """Return the bytes of some rows. They are unmapped when the array is freed."""
         start = self.offset + rows.start * self.row_bytes
+        # A mapping must start at a page boundary, so it includes some bytes before the rows.
         lead = start % mmap.ALLOCATIONGRANULARITY
         with self.file.open("rb") as stream:
             data = mmap.mmap(
@@ -107,11 +109,13 @@ class _Cursor:
 
 
 def _read_entry(cursor: _Cursor, file: Path) -> Entry:
-    """The entry's offset counts from the start of the data."""
+    """Read one tensor's description. Its offset still counts from the end of the padded header."""
     name, [rank] = cursor.string(), cursor.numbers("I")
     if not 1 <= rank <= 4:
         raise ValueError(f"{name!r:.100} has {rank} dimensions")
-    shape, [number], [offset] = cursor.numbers("Q", rank)[::-1], cursor.numbers("I"), cursor.numbers("Q")
+    # GGUF lists the dimensions in the reverse of numpy's order.
+    shape = cursor.numbers("Q", rank)[::-1]
+    [number], [offset] = cursor.numbers("I"), cursor.numbers("Q")
     if number not in GGML_QUANT_SIZES:
         raise ValueError(
             f"{name!r:.100} has the type {number}, which this release of the gguf package doesn't know"
@@ -153,6 +157,7 @@ def _parse(data: mmap.mmap, file: Path) -> tuple[dict[str, Any], list[Entry]]:
 
 
 def read_header(files: Sequence[Path]) -> Header:
+    """Read and check the parts of one model, given in order. The first part has the metadata."""
     header = Header({}, {})
     for index, file in enumerate(files):
         try:

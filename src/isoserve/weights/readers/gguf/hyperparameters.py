@@ -11,11 +11,16 @@ from isoserve.weights.readers.gguf.header import Header
 
 _Size = Annotated[int, msgspec.Meta(gt=0, le=2**20)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
+# Such a key has either one value for all the layers or a value for each.
 _ByLayer = _Count | Annotated[list[_Count], msgspec.Meta(min_length=1)]
 
 
 class Hyperparameters(msgspec.Struct, kw_only=True):
-    """Each field is a key with underscores for its dots, and without the architecture's name before it."""
+    """The checked values of the keys that start with the architecture's name.
+
+    A field is its key without that name, and with underscores for dots. For example,
+    `llama.attention.head_count` becomes `attention_head_count`.
+    """
 
     architecture: str
     block_count: Annotated[int, msgspec.Meta(gt=0, le=2**12)]
@@ -100,12 +105,17 @@ class Hyperparameters(msgspec.Struct, kw_only=True):
 
     @property
     def num_layers(self) -> int:
-        """The layers that run. Those for multi-token prediction follow them."""
+        """The number of layers that run. The file's multi-token prediction layers come after them."""
         return self.block_count - self.nextn_predict_layers
 
     @property
     def head_size(self) -> int:
         return self.attention_key_length or max(1, self.embedding_length // self.attention_head_count)
 
+    @property
+    def norm_epsilon(self) -> float | None:
+        return self.attention_layer_norm_rms_epsilon or self.attention_layer_norm_epsilon
+
     def by_layer(self, value: int | list[int]) -> list[int]:
+        """Return a `_ByLayer` field's value for each layer that runs."""
         return value[: self.num_layers] if isinstance(value, list) else [value] * self.num_layers

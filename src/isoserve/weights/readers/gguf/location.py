@@ -10,7 +10,9 @@ from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.weights.locate import locate
 
+# This matches the number and the count in the name of a part, as in `model-00001-of-00003.gguf`.
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# This matches a folder or a hub id with a type, as in `unsloth/Qwen3-0.6B-GGUF:Q4_K_M`.
 _TYPED = re.compile(r"(.+):(\w[\w.-]*)")
 _MAX_LISTED = 12
 
@@ -31,7 +33,7 @@ def find_gguf(name: str, revision: str | None, config: Config) -> list[Path]:
     if not (typed := _TYPED.fullmatch(name)):
         return []
     source, kind = typed.groups()
-    # An engine that replaces another must find the same commit.
+    # After a restart, the engine reuses the folder that it first found, so it serves the same commit.
     known = Path(os.fsdecode(config.folders.get(name, source)))
     if known.is_dir():
         return _with_other_parts(known / _choose(_files_in(known), source, kind))
@@ -58,15 +60,16 @@ def _files_on_hub(repository: str, revision: str | None, config: Config) -> list
     try:
         return _models_among(list_repo_files(repository, revision=revision, token=config.hf_token))
     except Exception:
-        # Offline, the cache has the files. Otherwise this reports why the hub can't be used.
+        # If the hub can't be used, list the cached files. If there are none, `locate` reports the reason.
         return _files_in(locate(repository, [], revision, config))
 
 
 def _choose(files: list[str], source: str, kind: str | None) -> str:
+    """Return the one file of the type `kind`, or without a type the only file. Errors name `source`."""
     matching = files
     if kind:
         ending = re.compile(rf"(^|[-._/]){re.escape(kind)}\.gguf$", re.IGNORECASE)
-        # A longer name is a variant, as `UD-Q4_K_M` is of `Q4_K_M`.
+        # The shortest name wins, so that `Q4_K_M` doesn't pick the variant `UD-Q4_K_M`.
         matching = [file for file in files if ending.search(_PART.sub("", file))]
         matching = [file for file in matching if len(file) == min(map(len, matching))]
     if len(matching) == 1:

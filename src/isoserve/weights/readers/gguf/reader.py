@@ -17,7 +17,7 @@ from isoserve.weights.readers.gguf.tensors import PLAIN_TYPES, GgufTensors
 from isoserve.weights.readers.safetensors import Checkpoint
 
 
-class _Types:
+class _GgufScheme:
     """Implements `Scheme`. The file's header gives each module's type."""
 
     names: tuple[str, ...] = ("gguf",)
@@ -28,14 +28,12 @@ class _Types:
 
     def layout(self, module: str) -> Layout | None:
         place = self._tensors.find(f"{module}.weight")
-        return (
-            Layout(cast(BlockCode, place.entry.type), None)
-            if place and place.entry.type in BLOCK_SIZES
-            else None
-        )
+        if place and place.entry.type in BLOCK_SIZES:
+            return Layout(cast(BlockCode, place.entry.type), None)
+        return None
 
     def read(self, tensors: Checkpoint, module: str, outputs: int, inputs: int) -> None:
-        """No safetensors file goes with this scheme."""
+        """This does nothing, because `GgufTensors` reads quantized matrices itself."""
 
 
 class GgufReader(Reader):
@@ -44,15 +42,15 @@ class GgufReader(Reader):
     def __init__(self, parts: Sequence[Path], config: Config) -> None:
         super().__init__(ModelFiles(str(parts[0].parent), None, config, ()))
         self._header = read_header(parts)
-        self._file = Hyperparameters.read(self._header, ARCHITECTURES)
+        self._hparams = Hyperparameters.read(self._header, ARCHITECTURES)
 
     def read_config(self) -> dict[str, Any]:
         fields = translate_config(self._header)
-        return fields | {"dtype": self.open_tensors(str, 0).dtype()}
+        return fields | {"dtype": GgufTensors(self._header, self._hparams).dtype()}
 
     def scheme(self, fields: dict[str, Any]) -> Scheme | None:
         is_plain = all(entry.type in PLAIN_TYPES for entry in self._header.entries.values())
-        return None if is_plain else _Types(TensorNames(self._header, self._file))
+        return None if is_plain else _GgufScheme(TensorNames(self._header, self._hparams))
 
     def open_tensors(self, rename: Rename, head_dim: int) -> Tensors:
-        return GgufTensors(self._header, self._file)
+        return GgufTensors(self._header, self._hparams)

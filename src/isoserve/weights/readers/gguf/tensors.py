@@ -32,8 +32,10 @@ PLAIN_TYPES: dict[str, tuple[Dtype, Any]] = {
     "F16": ("float16", np.float16),
     "BF16": ("bfloat16", np.uint16),
 }
-# The converter has added 1 to the norms of these architectures, which their families do again.
+# The converter adds 1 to these architectures' norm weights. Their families add it too, so `read` removes it.
 _SHIFTED_NORMS = ("gemma3", "qwen3next", "qwen35", "qwen35moe")
+# The norm inside a gated delta net is the only one that isn't shifted.
+_SHIFTED_NORM_NAME = re.compile(r"(?<!linear_attn\.)norm\.weight$")
 _PARTIAL_DIGEST_BYTES = 1024
 _REMEDY = "download the model again."
 
@@ -50,6 +52,7 @@ def _warn_of_decoding(kind: str) -> None:
 
 
 def _decoded(entry: Entry, data: NDArray[np.uint8]) -> Stored:
+    """Return an entry's rows as they are stored if a kernel takes their type, and otherwise in float32."""
     if entry.type in PLAIN_TYPES:
         dtype, numpy_type = PLAIN_TYPES[entry.type]
         return Array(dtype, data.view(numpy_type))
@@ -69,6 +72,7 @@ def _decoded(entry: Entry, data: NDArray[np.uint8]) -> Stored:
 
 
 def _stacked(first: Stored, second: Stored) -> Stored:
+    """Join the rows of two matrices. The result stays quantized only if both have the same type."""
     if isinstance(first, Quantized) and isinstance(second, Quantized) and first.code == second.code:
         return replace(
             first,
@@ -79,7 +83,10 @@ def _stacked(first: Stored, second: Stored) -> Stored:
 
 
 def _log_of_negated(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """`decimal` gives the same bits on every machine, which numpy's `log` doesn't."""
+    """Recover `A_log`, which the converter stores as `-exp(A_log)`.
+
+    `decimal` gives the same bits on every machine, which numpy's `log` doesn't.
+    """
     context = Context(prec=20, traps=[])
     return np.array([float(context.ln(Decimal(-value))) for value in values.tolist()], np.float32)
 
@@ -87,8 +94,8 @@ def _log_of_negated(values: NDArray[np.float32]) -> NDArray[np.float32]:
 class GgufTensors(Tensors):
     """Checks each tensor's shape, undoes the converter's changes, and hashes what is read."""
 
-    def __init__(self, header: Header, file: Hyperparameters) -> None:
-        self._header, self._file, self._names = header, file, TensorNames(header, file)
+    def __init__(self, header: Header, hparams: Hyperparameters) -> None:
+        self._header, self._hparams, self._names = header, hparams, TensorNames(header, hparams)
         self._unread = set(header.entries)
         self._digest, self._partial_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._hashes_every_byte = True
@@ -117,14 +124,13 @@ class GgufTensors(Tensors):
         values = values.reshape(shape) if place.row_order is None else values.reshape(shape)[place.row_order]
         if name.endswith(".A_log"):
             values = _log_of_negated(values)
-        elif self._file.architecture in _SHIFTED_NORMS and re.search(
-            r"(?<!linear_attn\.)norm\.weight$", name
-        ):
+        elif self._hparams.architecture in _SHIFTED_NORMS and _SHIFTED_NORM_NAME.search(name):
             values = values - 1
         return Array("float32", values)
 
     def read_matrix(self, module: str, outputs: int, inputs: int, scheme: Scheme | None) -> Stored:
         if module.endswith("shared_mlp.input_linear"):
+            # The converter splits Granite's fused gate and up projection in two.
             halves = (module.replace("input_linear", half) for half in ("gate_proj", "up_proj"))
             return _stacked(*(self.read_matrix(half, outputs // 2, inputs, scheme) for half in halves))
         if module.endswith(".kv_b_proj") and f"{module}.weight" not in self:
@@ -140,7 +146,7 @@ class GgufTensors(Tensors):
         if place.column_order is None:
             return matrix
         if isinstance(matrix, Quantized):
-            # A block may span two heads, so the columns stay as they are, and the inputs move.
+            # A block may span two heads, so the columns stay in place and the matmul permutes its inputs.
             return replace(matrix, order=place.column_order.astype(np.int32))
         return Array(matrix.dtype, matrix.values[:, np.argsort(place.column_order)])
 
@@ -152,7 +158,7 @@ class GgufTensors(Tensors):
 
     def _joined_latent_projections(self, module: str, outputs: int, latent: int) -> Array:
         """The converter splits latent attention's up projection in two, and transposes the keys' part."""
-        heads, value_size = self._file.attention_head_count, self._file.attention_value_length_mla
+        heads, value_size = self._hparams.attention_head_count, self._hparams.attention_value_length_mla
         keys = self.read(
             f"{module.replace('kv_b', 'k_b')}.weight", heads, latent, outputs // heads - value_size
         )
@@ -195,13 +201,16 @@ class GgufTensors(Tensors):
         return self._digest.hexdigest()
 
     def _may_be_unused(self, name: str) -> bool:
+        """Return whether a model may leave this tensor unread without that being an error."""
         if not (match := re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)):
             # RoPE's tensors went into the config, and a model that pools has no use for the output head.
             return name.startswith("rope_") or name == "output.weight"
-        layer, file = int(match[1]), self._file
-        if layer >= file.num_layers:
-            return layer < file.block_count
-        shares_cache = layer >= file.num_layers - file.attention_shared_kv_layers
+        layer, hparams = int(match[1]), self._hparams
+        if layer >= hparams.num_layers:
+            # Multi-token prediction layers are skipped.
+            return layer < hparams.block_count
+        # A layer that reuses another's cache or indexer may still have tensors of its own for them.
+        shares_cache = layer >= hparams.num_layers - hparams.attention_shared_kv_layers
         return match[2].startswith(("indexer.", "attn_k", "attn_v") if shares_cache else "indexer.")
 
 

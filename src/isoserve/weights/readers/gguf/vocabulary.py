@@ -9,7 +9,7 @@ from isoserve.weights.readers.gguf.header import Header
 
 _PREFIX = "tokenizer.ggml."
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
-"""The types of token that are matched whole, before the text is split."""
+"""Tokens with these values of `token_type` are matched whole, before the text is split."""
 
 # A file names only one or two of the tokens that end a reply, so as in llama.cpp these count too.
 _ENDS = {
@@ -19,7 +19,7 @@ _ENDS = {
 
 
 class Vocabulary(msgspec.Struct, kw_only=True):
-    """Each field is a key without `tokenizer.ggml.` before it."""
+    """The checked values of the keys that start with `tokenizer.ggml.`. A field is the rest of its key."""
 
     model: str = "none"
     # The name of the rule that splits text into words.
@@ -51,11 +51,12 @@ class Vocabulary(msgspec.Struct, kw_only=True):
         return self.tokens[token] if token is not None and 0 <= token < len(self.tokens) else None
 
     def end_token_ids(self) -> list[int]:
+        """Return the tokens that end a reply, starting with those that the file names."""
         kinds = enumerate(zip(self.tokens, self.token_type, strict=False))
         added = {text: token for token, (text, kind) in kinds if kind in (CONTROL, USER_DEFINED)}
         names = set(_ENDS)
         if "<|return|>" in added:
-            # In the harmony format this ends a message, and not the reply.
+            # In gpt-oss's harmony format, `<|end|>` ends a message and not the reply.
             names.remove("<|end|>")
         if "<|observation|>" in added:
             # GLM ends a reply by starting the next turn.
