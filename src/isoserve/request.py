@@ -196,7 +196,7 @@ class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     mode: PoolingMode
     use_activation: bool
     dimensions: int | None
-    # Whether the start of a vector is a vector too, and at which sizes if not at all.
+    # Whether a vector may be cut to its first values. If any sizes are listed, only those are allowed.
     is_matryoshka: bool
     matryoshka_dimensions: tuple[int, ...]
     is_encoder: bool

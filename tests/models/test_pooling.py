@@ -141,6 +141,26 @@ def test_a_language_model_reranks_by_two_tokens_and_keeps_its_prefix_cache(tmp_p
     assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 32) and warm.outputs == cold.outputs
 
 
+def test_truncating_a_pair_keeps_the_end_of_its_template(tmp_path):
+    write_pooler(tmp_path, "qwen3", "ForSequenceClassification", num_labels=1)
+    llm = LLM(tmp_path, chat_template="{{ messages[0].content }} x {{ messages[1].content }} y z")
+    cut, short = (
+        llm.score("a", "b " * count, truncate_prompt_tokens=10, use_tqdm=False)[0] for count in (30, 4)
+    )
+    assert cut.prompt_token_ids == short.prompt_token_ids and len(cut.prompt_token_ids) == 10
+    with pytest.raises(ValueError, match="no room for the document"):
+        llm.score("a" * 9, "b", truncate_prompt_tokens=10)
+
+
+def test_a_newer_folder_takes_its_length_from_the_tokenizer(tmp_path):
+    write_pooler(tmp_path, "bert")
+    write_pipeline(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": 16}'
+    )
+    assert LLM(tmp_path).llm_engine.model_config.max_model_len == 16
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     [

@@ -21,6 +21,7 @@ from isoserve.errors import SetupError
 logger = logging.getLogger("isoserve")
 
 _MAX_INTEGER = 2**63 - 1
+_PAIRS = re.compile(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*")
 
 
 def parse_size(text: str) -> int | None:
@@ -33,6 +34,9 @@ def parse_size(text: str) -> int | None:
 
 
 def parse_json(name: str, value: Any) -> Any:
+    if name == "limit_mm_per_prompt" and isinstance(value, str) and _PAIRS.fullmatch(value):
+        # This is the flag's form in vLLM's earlier releases.
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)}
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
@@ -146,9 +150,7 @@ def _read(name: str, value: Any) -> Any:
 
 
 def _media_limits(value: Any) -> Any:
-    """vLLM has taken `image=4,video=0`, then JSON, and then also an object with a `count` for each kind."""
-    if isinstance(value, str) and re.fullmatch(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*", value):
-        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)}
+    """A limit is a number, or an object with a `count`."""
     if not isinstance(limits := parse_json("limit_mm_per_prompt", value), dict):
         return limits
     return {kind: each.get("count", 999) if isinstance(each, dict) else each for kind, each in limits.items()}

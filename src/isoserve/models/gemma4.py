@@ -97,13 +97,10 @@ class Gemma4Attention:
         )
         queries, keys = self.heads * spec.head_size, spec.num_kv_heads * spec.head_size
         self.caches = layer < config.first_shared_layer
-        parts = (
-            "q"
-            if not self.caches
-            else "qk"
-            if config.attention_k_eq_v and not config.slides(layer)
-            else "qkv"
-        )
+        # A layer that shares a cache has only queries. A global layer may use its keys as values.
+        parts = "qk" if config.attention_k_eq_v and not config.slides(layer) else "qkv"
+        if not self.caches:
+            parts = "q"
         modules = {f"{name}.{part}_proj": queries if part == "q" else keys for part in parts}
         self.widths = list(modules.values())
         self.qkv = loader.linear(modules, config.hidden_size, bias=config.attention_bias)

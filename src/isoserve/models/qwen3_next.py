@@ -50,7 +50,9 @@ class Qwen3NextConfig(llama.LlamaConfig):
 
     def layer_spec(self, layer: int) -> LayerSpec:
         full = (layer + 1) % self.full_attention_interval == 0
-        if self.layer_types[layer] == "full_attention" if self.layer_types else full:
+        if self.layer_types:
+            full = self.layer_types[layer] == "full_attention"
+        if full:
             return super().layer_spec(layer)
         heads = self.linear_num_value_heads, self.linear_value_head_dim
         keys = self.linear_num_key_heads, self.linear_key_head_dim

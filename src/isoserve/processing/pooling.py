@@ -198,7 +198,9 @@ class PoolingProcessor:
 
     def _encode_side(self, texts: Sequence[str], param: str, limit: int) -> list[list[int]]:
         """Tokenize the queries or the documents. The request's field `param` has set `limit`."""
-        return [self._encode(text)[: check_integer(param, limit, 0) or None] for text in texts]
+        if not check_integer(param, limit, 0):
+            return [self._encode(text) for text in texts]
+        return [self._encode(text, keeps_start=True)[:limit] for text in texts]
 
     def _decoder_pair(
         self, index: int, texts: tuple[str, str], tokens: tuple[list[int], list[int]], pooling: Pooling
@@ -217,17 +219,42 @@ class PoolingProcessor:
         )
         if not processor.has_own_template:
             return self.reply(index, query + document, pooling)
-        messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
-        prompt = processor.template.render(
-            messages, add_generation_prompt=False, variables=options.template_variables, budget=options.budget
-        )
-        return self.reply(index, prompt, pooling)
+        document_ids, keep = tokens[1], self._tokens_to_keep
+        while True:
+            messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+            prompt = processor.template.render(
+                messages,
+                add_generation_prompt=False,
+                variables=options.template_variables,
+                budget=options.budget,
+            )
+            if not keep or not isinstance(prompt, str):
+                return self.reply(index, prompt, pooling)
+            # The score is read at the template's end, so only the document gives way.
+            if len(document_ids) > keep:
+                excess = len(document_ids) - keep
+            elif (
+                excess := len(
+                    tokenizer.encode_enough(prompt, options.add_special_tokens, self._max_model_len, "right")
+                )
+                - keep
+            ) <= 0:
+                return self.reply(index, prompt, pooling)
+            if excess >= len(document_ids):
+                raise RequestError(
+                    f"In pair {index}, truncate_prompt_tokens leaves no room for the document.",
+                    "truncate_prompt_tokens",
+                )
+            document_ids = self._cut(document_ids, len(document_ids) - excess)
+            document = tokenizer.decode(document_ids)
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, keeps_start: bool = False) -> list[int]:
         """Tokenize a text without special tokens. Of a very long one, the part that can't fit is skipped."""
         tokenizer = self._processor.require_tokenizer(self._param)
         text = text.lower() if self.info.lowercases else text
-        return tokenizer.encode_enough(text, False, self._max_model_len, self._options.truncation_side)
+        return tokenizer.encode_enough(
+            text, False, self._max_model_len, "right" if keeps_start else self._options.truncation_side
+        )
 
     def _cut(self, tokens: list[int], count: int | None) -> list[int]:
         if count is None or len(tokens) <= count:

@@ -22,10 +22,8 @@ def summary(config: Config, info: EngineInfo) -> list[str]:
     if pooling := info.pooling:
         if pooling.is_encoder:
             lines[-1] = f"Memory{each}: {show_bytes(info.weight_bytes)} of weights. An encoder has no cache."
-        lines.append(
-            f"Tasks: {' and '.join(pooling.tasks)}, with {pooling.mode} pooling and a width of "
-            f"{pooling.width}."
-        )
+        tasks = " and ".join(pooling.tasks)
+        lines.append(f"Tasks: {tasks}, with {pooling.mode} pooling and a width of {pooling.width}.")
     if info.vision:
         lines.append(f"Images: up to {config.max_images} in a prompt.")
     if info.states:

@@ -11,9 +11,9 @@ from isoserve.backends.stored import MetaTensor, RowIndex, Stored
 
 @dataclass(frozen=True)
 class Projection:
-    """Some or all of the outputs of a linear module. `Loader.projection` reads it, and `Loader.fuse` packs
-    it.
+    """Some or all of the outputs of a linear module.
 
+    `Loader.projection` reads it, and `Loader.fuse` packs it.
     Checkpoints often hold several projections in one module, such as queries, keys and values.
     """
 

@@ -1,5 +1,6 @@
 """Reads what a sentence-transformers folder says about the steps around its model."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,11 +12,14 @@ from isoserve.request import PoolingMode
 from isoserve.weights.fields import parse
 from isoserve.weights.locate import ModelFiles, read_json
 
+logger = logging.getLogger("isoserve")
+
 _MODULES, _ENCODER, _OPTIONS = (
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+_TOKENIZER = "tokenizer_config.json"
 FILES = (_MODULES, _ENCODER, _OPTIONS, "[0-9]_*/config.json")
 
 # Older folders have a switch for each mode, and newer ones name the mode.
@@ -69,6 +73,16 @@ def read_pipeline(files: ModelFiles) -> Pipeline:
     known = parse(encoder, _EncoderOptions, _ENCODER, "repair it")
     pipeline = Pipeline(max_length=known.max_seq_length, lowercases=known.do_lower_case)
     pipeline.activation = options.get("activation_fn")
+    for name in ("default_prompt_name", "truncate_dim"):
+        if options.get(name):
+            logger.warning(
+                "As in vLLM, %s in %s isn't applied; a request must do that itself.", name, _OPTIONS
+            )
+    if files.has(_MODULES) and not pipeline.max_length:
+        # Newer folders keep the length only with the tokenizer.
+        file = files.download([_TOKENIZER]) / _TOKENIZER
+        length = read_json(file).get("model_max_length") if file.is_file() else None
+        pipeline.max_length = length if isinstance(length, int) and length > 0 else None
     for index, module in enumerate(_read_modules(files)):
         kind, file = module.type.rpartition(".")[2], files.folder / module.path / "config.json"
         after_pooling = pipeline.mode and not pipeline.normalizes

@@ -127,7 +127,7 @@ def test_pooling_is_close_to_the_cpu_and_the_same_in_any_batch(tmp_path, family)
 def test_gguf_types_give_the_logits_of_their_decoded_weights(tmp_path, types):
     file = write_gguf(tmp_path / "m.gguf", *types, source=tmp_path / "source")
     engines = (
-        start(model, logprobs_mode="raw_logits", dtype="float32")
+        start(model, logprobs_mode="raw_logits", dtype="float32", max_model_len=64)
         for model in (file, str(tmp_path / "source"))
     )
     assert np.allclose(*(all_scores(engine, tokens(5)) for engine in engines), atol=1e-4)

@@ -1,4 +1,4 @@
-"""Images as people send them give the pixels of transformers' own loading, or a refusal that names the cause."""
+"""Images as people send them give the pixels of transformers, or a refusal that names the cause."""
 
 import base64
 import random

@@ -105,6 +105,7 @@ def size_cache(
         # Blocks that a window has passed still serve the prefix cache, so this limit counts them.
         limit = config.max_num_seqs * -(-pages_for(length) // num_shards)
         default = min(max(_DEFAULT_BYTES // block_bytes, 2 * needed), limit)
+        # States get as much again, or room for 16 if that is more, but never more than `max_states`.
         default += -(-min(max(_DEFAULT_BYTES, 16 * state_bytes), max_states * state_bytes) // block_bytes)
         flag, blocks = (
             "--kv-cache-memory-bytes",
@@ -115,7 +116,8 @@ def size_cache(
     elif state_bytes:
         spare = blocks // 2 if config.max_model_len == -1 else min(blocks // 2, blocks - needed)
         states = min(max_states, max(STATES_PER_SEQUENCE, spare * block_bytes // state_bytes))
-        blocks = max(0, blocks + states * state_bytes // -block_bytes)
+        state_blocks = -(-states * state_bytes // block_bytes)
+        blocks = max(0, blocks - state_blocks)
     if (total := blocks * block_bytes + states * state_bytes) > left:
         raise SetupError(
             f"The cache would take {show_bytes(total)}, but only {show_bytes(left)} of memory "

@@ -181,9 +181,9 @@ class StateManager:
 
     @staticmethod
     def _prompt_ends(sequence: Sequence) -> tuple[int, int]:
-        return (
-            sequence.num_prompt_tokens - _REWRITTEN_TOKENS
-        ) // PAGE_SIZE, sequence.num_prompt_tokens // PAGE_SIZE
+        """Return the whole blocks before the tokens that a template may rewrite, and in the whole prompt."""
+        length = sequence.num_prompt_tokens
+        return (length - _REWRITTEN_TOKENS) // PAGE_SIZE, length // PAGE_SIZE
 
     def _wanted_snapshots(self, sequence: Sequence, first: int, last: int) -> list[int]:
         """Return the numbers of blocks above `first` and up to `last` that deserve one, most useful first."""

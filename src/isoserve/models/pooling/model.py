@@ -166,6 +166,8 @@ class PoolingModel:
             raise SetupError(
                 f"This model can't {flags.task}; set the task in --pooler-config to {' or '.join(tasks)}."
             )
+        if flags.dimensions and (self._classifies or flags.dimensions > width):
+            raise SetupError(f"dimensions in --pooler-config needs an embedder, and may be at most {width}.")
         # Only a sentence-transformers folder without a Normalize module leaves its vectors as they are.
         by_default = self._classifies or pipeline.normalizes or not pipeline.mode
         choices = flags.use_activation, flags.normalize, by_default

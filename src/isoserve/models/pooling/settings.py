@@ -90,8 +90,11 @@ def pooling_settings(
     must_pool = is_encoder or suffix not in ("ForCausalLM", "")
     if config.runner == "generate" and (must_pool or converts):
         raise SetupError("A model that embeds or classifies can't generate; remove --runner generate.")
+    stored_mode = fields.get("gguf_pooling_type")
     may_pool = config.runner != "generate"
-    pools = may_pool and (must_pool or converts or config.runner == "pooling" or has_pooling(files))
+    pools = may_pool and (
+        must_pool or converts or config.runner == "pooling" or stored_mode or has_pooling(files)
+    )
     if not pools:
         if config.pooler_config:
             raise SetupError("--pooler-config needs a model that pools; add --runner pooling.")
@@ -102,10 +105,14 @@ def pooling_settings(
     elif config.convert == "classify" and kind == "embedder":
         kind = "classifier"
     try:
-        flags = msgspec.convert(config.pooler_config, PoolerConfig, strict=False)
+        flags = msgspec.convert(
+            {"pooling_type": stored_mode} | config.pooler_config, PoolerConfig, strict=False
+        )
     except msgspec.ValidationError as error:
         raise SetupError(
             f"--pooler-config is not valid ({error}); its keys are "
             f"{', '.join(PoolerConfig.__struct_fields__)}."
         ) from error
+    if kind == "embedder" and (flags.logit_mean or flags.logit_sigma):
+        raise SetupError("An embedder has no logits; remove logit_mean and logit_sigma from --pooler-config.")
     return PoolingSettings(kind, parse(fields, HeadFields), read_pipeline(files), flags)

@@ -136,6 +136,13 @@ def _adapt_finished_message(source: str, message: Message) -> list[Message]:
         # Such a template has room for one text before a call.
         thinking = "\n".join(filter(None, (message["reasoning"], message["content"])))
         return [message | {"thinking": thinking, "content": ""}]
+    if (
+        "tool_calls" in message
+        and isinstance(message["content"], str)
+        and features.needs_lfm2_calls_as_text(source)
+    ):
+        calls = ", ".join(_as_python(call["function"]) for call in message["tool_calls"])
+        return [message | {"content": f"<|tool_call_start|>[{calls}]<|tool_call_end|>{message['content']}"}]
     if "tool_calls" in message and features.needs_null_content(source):
         if not message["content"]:
             return [message | {"content": None}]
@@ -145,6 +152,11 @@ def _adapt_finished_message(source: str, message: Message) -> list[Message]:
     if "tool_calls" not in message and not message["content"]:
         return [message | {"content": features.empty_reply(source) or message["content"]}]
     return [message]
+
+
+def _as_python(function: Mapping[str, Any]) -> str:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in function["arguments"].items())
+    return f"{function['name']}({arguments})"
 
 
 def _format_message(source: str, message: Message, content_format: str, is_first: bool) -> Message:

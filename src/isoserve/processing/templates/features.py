@@ -26,6 +26,11 @@ def knows_developer_role(source: str) -> bool:
     return "'developer'" in source or '"developer"' in source
 
 
+def needs_lfm2_calls_as_text(source: str) -> bool:
+    """Whether this is LFM2's first template, which shows a call only if the message's text has it."""
+    return "<|tool_response_start|>" in source and "tool_calls" not in source
+
+
 @_cached
 def needs_parts(source: str) -> bool:
     """Whether the template reads content only as a list of parts, and not as a string."""

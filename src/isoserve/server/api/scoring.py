@@ -72,7 +72,10 @@ def _scoring(
 ) -> Scoring:
     service.check_model(body)
     check_count(documents, "documents")
-    if body.instruction is not None and not service.processor.has_own_template:
+    processor = service.processor
+    if body.instruction is not None and not (
+        processor.has_own_template and "instruction" in str(processor.template.source)
+    ):
         raise RequestError("instruction needs a server with a --chat-template that shows it.", "instruction")
     instruction = {} if body.instruction is None else {"instruction": body.instruction}
     options = body.options(
@@ -82,8 +85,9 @@ def _scoring(
         template_variables=instruction | body.chat_template_kwargs,
         max_total_tokens=MAX_PROMPT_VALUES,
     )
-    processor = PoolingProcessor(service.processor, options, "documents")
-    return processor.scoring(queries, documents, PoolingParams(use_activation=body.use_activation))
+    return PoolingProcessor(processor, options, "documents").scoring(
+        queries, documents, PoolingParams(use_activation=body.use_activation)
+    )
 
 
 def _side(body: ScoreBody, *names: str) -> list[str]:

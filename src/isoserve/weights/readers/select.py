@@ -39,8 +39,8 @@ def choose_reader(
     are all there and `check_config`, which raises `SetupError` for an unsupported model, accepts it.
     """
     if parts := find_gguf(name, revision, config):
-        if config.load_format == "dummy":
-            raise SetupError("--load-format dummy needs a config.json, and not a GGUF file; remove the flag.")
+        if config.load_format not in ("auto", "gguf"):
+            raise SetupError(f"--load-format {config.load_format} doesn't read a GGUF file; remove the flag.")
         # The gguf package is slow to import, and other layouts don't need it.
         from isoserve.weights.readers.gguf.reader import GgufReader
 

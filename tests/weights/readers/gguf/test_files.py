@@ -100,6 +100,11 @@ def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
     assert tokenizer.encode("ab a!", True) == [1, 2, 6, 5, 7] and tokenizer.decode([2, 6, 5, 7]) == "ab a!"
 
 
+def test_a_file_that_names_its_pooling_embeds(tmp_path):
+    file = write_gguf(tmp_path / "m.gguf", "Q8_0", metadata={"llama.pooling_type": 1})
+    assert start(file).info.pooling.mode == "mean"
+
+
 def test_a_split_file_and_a_folder_are_the_same_model(tmp_path):
     whole = start(write_gguf(tmp_path / "whole.gguf", "Q4_0")).info.fingerprint
     (folder := tmp_path / "parts").mkdir()
@@ -128,6 +133,9 @@ def test_a_hub_id_with_a_type_downloads_only_that_file(tmp_path, monkeypatch):
     assert find_gguf("a/b:Q4_K_M", None, Config(model="")) == [tmp_path / listing[0]]
     assert find_gguf("a/b:f16", None, Config(model="")) == [tmp_path / name for name in listing[5:]]
     assert asked == [["m-Q4_K_M.gguf"], ["F16/m-F16-*-of-00002.gguf"]]
+    listing.append("another-model-Q4_K_M.gguf")
+    with pytest.raises(SetupError, match="several GGUF models"):
+        find_gguf("a/b:Q4_K_M", None, Config(model=""))
     with pytest.raises(SetupError, match=r"no GGUF file of the type Q2_K.*m-BF16"):
         find_gguf("a/b:Q2_K", None, Config(model=""))
 

@@ -71,6 +71,7 @@ def _common(hparams: Hyperparameters, header: Header) -> Fields:
         )
     kv_heads = max([0, *hparams.by_layer(hparams.attention_head_count_kv)])
     return {
+        "gguf_pooling_type": (None, "MEAN", "CLS", "LAST")[hparams.pooling_type],
         "vocab_size": header.entries["token_embd.weight"].num_rows,
         "hidden_size": hparams.embedding_length,
         "intermediate_size": max([1, *hparams.by_layer(hparams.feed_forward_length)]),

@@ -31,6 +31,8 @@ class Hyperparameters(msgspec.Struct, kw_only=True):
     feed_forward_length: _ByLayer = 1
     leading_dense_block_count: _Count = 0
     full_attention_interval: _Size = 4
+    # None, mean, first token or last token.
+    pooling_type: Literal[0, 1, 2, 3] = 0
     shortconv_l_cache: int | None = None
     embedding_scale: float | None = None
     residual_scale: float | None = None

@@ -33,6 +33,8 @@ def find_gguf(name: str, revision: str | None, config: Config) -> list[Path]:
     if not (typed := _TYPED.fullmatch(name)):
         return []
     source, kind = typed.groups()
+    if os.path.isfile(source):
+        raise SetupError(f"{source!r} is a file, so it has only one type; remove :{kind}.")
     # After a restart, the engine reuses the folder that it first found, so it serves the same commit.
     known = Path(os.fsdecode(config.folders.get(name, source)))
     if known.is_dir():
@@ -69,9 +71,14 @@ def _choose(files: list[str], source: str, kind: str | None) -> str:
     matching = files
     if kind:
         ending = re.compile(rf"(^|[-._/]){re.escape(kind)}\.gguf$", re.IGNORECASE)
-        # The shortest name wins, so that `Q4_K_M` doesn't pick the variant `UD-Q4_K_M`.
-        matching = [file for file in files if ending.search(_PART.sub("", file))]
-        matching = [file for file in matching if len(file) == min(map(len, matching))]
+        stems = {
+            file: whole[: match.start()]
+            for file in files
+            if (match := ending.search(whole := _PART.sub("", file)))
+        }
+        # `m-UD-Q4_K_M` is a variant of `m-Q4_K_M`, so the type alone names the second.
+        plain = set(stems.values())
+        matching = [file for file, stem in stems.items() if stem.rpartition("-")[0] not in plain - {""}]
     if len(matching) == 1:
         return matching[0]
     if not files:
