@@ -8,14 +8,15 @@ namespace {
 constexpr int kTaskQueries = 264;
 constexpr int kStrip = 2 * kLanes;
 
-// Multiplies `Rows` rows of `left` by `right`, which has `depth` rows of whole strips.
+// Multiplies `Rows` rows of `left` by `right`, which is stored as [strip][depth][kStrip] with its strips
+// `strip_stride` apart.
 template <int Rows>
-void multiply_strips(const float* left, int left_stride, const float* right, int right_stride, int depth, int width,
+void multiply_strips(const float* left, int left_stride, const float* right, int strip_stride, int depth, int width,
                      float* out, int out_stride) {
   for (int column = 0; column < width; column += kStrip) {
     F sums[Rows][2] = {};
-    const float* strip = right + column;
-    for (int k = 0; k < depth; ++k, strip += right_stride) {
+    const float* strip = right + column / kStrip * strip_stride;
+    for (int k = 0; k < depth; ++k, strip += kStrip) {
       F first = load<F>(strip), second = load<F>(strip + kLanes);
       UNROLL for (int r = 0; r < Rows; ++r) {
         F factor = splat(left[r * left_stride + k]);
@@ -40,14 +41,17 @@ struct EncoderTask {
   int visible_from(int query) const { return op.reach ? std::max(0, query - op.reach) : 0; }
   int visible_to(int query) const { return op.reach ? std::min(run.length, query + op.reach + 1) : run.length; }
 
-  // Writes the keys as [dimension][position], and the values as [position][dimension]. `spare` holds 2 * kLanes heads.
+  // Writes the keys in strips of positions, and the values in strips of dimensions.
+  // `spare` holds 2 * kLanes heads.
   void pack(float* keys, float* values, float* spare) const {
     for (int first = 0; first < round_up(num_keys, kGroup); first += kLanes) {
       for (int i = 0; i < kLanes; ++i) {
         int row = run.first_row + first_key + std::min(first + i, num_keys - 1);
         op.heads.key(row, head, size, spare + i * padded);
-        float* value = values + (first + i) * padded;
-        std::fill(std::copy_n(op.heads.values.row(row) + head * size, size, value), value + padded, 0.0f);
+        const float* value = op.heads.values.row(row) + head * size;
+        for (int k = 0; k < padded; k += kLanes)
+          store(values + (k / kStrip * key_stride + first + i) * kStrip + k % kStrip,
+                k < size ? load_some(value + k, size - k) : F{});
       }
       for (int k = 0; k < size; k += kLanes) {
         F block[kLanes];
@@ -55,7 +59,7 @@ struct EncoderTask {
           block[i] = load<F>(spare + i * padded + k);
         transpose(block);
         UNROLL for (int i = 0; i < kLanes; ++i)
-          store(keys + (k + i) * key_stride + first, block[i]);
+          store(keys + (first / kStrip * padded + k + i) * kStrip + first % kStrip, block[i]);
       }
     }
   }
@@ -69,9 +73,11 @@ struct EncoderTask {
     }
     std::fill(scores, scores + visible_from(query) - from, -kInfinity);
     std::fill(scores + visible_to(query) - from, scores + width, -kInfinity);
-    F peak = splat(-kInfinity);
-    for (int i = 0; i < width; i += kLanes) peak = max(peak, load<F>(scores + i));
-    peak = splat(largest(peak));
+    // Two maxima at once overlap their chains of dependent steps.
+    F peaks[2] = {splat(-kInfinity), splat(-kInfinity)};
+    for (int i = 0; i < width; i += kStrip)
+      peaks[0] = max(peaks[0], load<F>(scores + i)), peaks[1] = max(peaks[1], load<F>(scores + i + kLanes));
+    F peak = splat(largest(max(peaks[0], peaks[1])));
     RowSum sum;
     for (int i = 0; i < width; i += kSumLanes) {
       UNROLL for (int part = 0; part < kSumVectors; ++part) {
@@ -93,10 +99,11 @@ struct EncoderTask {
       int seen = visible_to(first + count - 1) - from, width = round_up(seen, std::max(kStrip, kSumLanes));
       auto multiply = kStripKernels[count - 1];
       for (int r = 0; r < count; ++r) op.heads.query(run.first_row + first + r, head, size, rows + r * padded);
-      multiply(rows, padded, keys + from - first_key, key_stride, size, width, scores, key_stride);
+      multiply(rows, padded, keys + (from - first_key) * padded, padded * kStrip, size, width, scores, key_stride);
       float sums[kTileRows];
       for (int r = 0; r < count; ++r) sums[r] = weigh(scores + r * key_stride, first + r, from, width);
-      multiply(scores, key_stride, values + (from - first_key) * padded, padded, seen, padded, rows, padded);
+      multiply(scores, key_stride, values + (from - first_key) * kStrip, key_stride * kStrip, seen, padded, rows,
+               padded);
       for (int r = 0; r < count; ++r) {
         float* out = op.output.row(run.first_row + first + r) + head * size;
         for (int k = 0; k < size; k += kLanes) store_some(out + k, load<F>(rows + r * padded + k) / sums[r], size - k);
@@ -117,10 +124,12 @@ void EncoderAttention::run(Device& device, const Batch& batch) const {
 }
 
 void EncoderAttention::run(Device& device, std::span<const QueryRun> whole_runs) const {
+  // Each task copies its head's keys, so tasks are larger where the heads alone keep the threads busy.
+  int task_queries = heads.count >= 4 * device.pool.threads() ? 4 * kTaskQueries : kTaskQueries;
   std::vector<QueryRun> runs;
   for (auto [first_row, length, first, end] : whole_runs)
-    for (; first < end; first += kTaskQueries)
-      runs.push_back({first_row, length, first, std::min(end, first + kTaskQueries)});
+    for (; first < end; first += task_queries)
+      runs.push_back({first_row, length, first, std::min(end, first + task_queries)});
   device.pool.run(int(runs.size()) * heads.count, [&](int task, int thread) {
     EncoderTask{*this, runs[task / heads.count], task % heads.count}.attend(device.local[thread]);
   });

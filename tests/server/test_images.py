@@ -151,7 +151,7 @@ def test_verify_and_run_batch(server, expected, tmp_path):
         report = subprocess.run(
             [*COMMAND, "verify", *target, "--checks", "images"], capture_output=True, text=True, check=True
         )
-        assert "identical" in report.stdout and "skipped" not in report.stdout
+        assert "identical, 6 of 6" in report.stdout
     line = {"custom_id": "a", "url": CHAT, "body": {"messages": user(PART, QUESTION), **GREEDY}}
     (tmp_path / "in").write_text(json.dumps(line))
     subprocess.run(
