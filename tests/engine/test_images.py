@@ -117,6 +117,7 @@ def test_the_disk_cache_tells_images_apart(tmp_path):
     writer = start(folder, disk_cache_dir=str(tmp_path))
     requests = requests_for(writer, folder, *(chat(each, "What is it? " * 3) for each in PICTURES[:2]))
     run(writer, requests[:1])
+    # Wait until the pages have been written.
     writer.scheduler.disk_cache._writer.submit(int).result()
     reader = start(folder, disk_cache_dir=str(tmp_path))
     replies = [run(reader, [each])[0] for each in requests]

@@ -15,7 +15,7 @@ from isoserve.models.vision.base import ImageInputs
 from support.vision import CONFIGS, all_logprobs, chat, picture, toy
 
 MESSAGES = chat("Compare these:\n", picture(70, 45), "and", picture(20, 57, 1), "Which is larger?")
-# The logprobs of `test_digests`. They are part of the arithmetic `cpu-1`.
+# These are digests of the logprobs in `test_digests`. They are part of the arithmetic `cpu-1`.
 DIGESTS = {
     "gemma3": "a4a6fbe39a16",
     "gemma4": "8dd5080cc2d0",
@@ -34,6 +34,7 @@ def load(folder, **flags):
 
 
 def gap(family, folder=None, messages=MESSAGES, **options):
+    """Check that the prompt's ids equal transformers', and return the largest difference of a logprob."""
     case = toy(family)
     inputs = case.inputs(messages, **options)
     ids, found = all_logprobs(load(folder or case.folder), messages, mm_processor_kwargs=options)
@@ -92,6 +93,7 @@ def test_digests(monkeypatch, family, instruction_set):
 
 
 def rewritten(family, folder, change):
+    """Copy a toy into the folder, and replace its weights with `change(weights)`."""
     shutil.copytree(toy(family).folder, folder, dirs_exist_ok=True)
     file = str(folder / "model.safetensors")
     safetensors.numpy.save_file(change(safetensors.numpy.load_file(file)), file)
@@ -135,6 +137,7 @@ def test_mistrals_own_layout_has_the_same_tower(tmp_path):
             for old, new in names.items():
                 name = name.replace(old, new)
             if name.endswith(("wq.weight", "wk.weight")):
+                # Mistral's layout interleaves the two halves of each head.
                 half = 10 if "vision" in name else 12
                 values = values.reshape(-1, 2, half, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
             yield name, values
@@ -183,10 +186,8 @@ def test_a_model_without_its_towers_weights_still_reads_text(tmp_path, caplog):
 def test_generate_takes_multi_modal_data():
     llm, images = load(toy("qwen3_vl").folder), [picture(30, 20), picture(9, 40)]
     text = "user:\n" + "<|vision_start|><|image_pad|><|vision_end|>" * 2 + "?<eos>assistant:"
-    params, data = (
-        SamplingParams(max_tokens=4, logprobs=1, temperature=0),
-        {"multi_modal_data": {"image": images}},
-    )
+    params = SamplingParams(max_tokens=4, logprobs=1, temperature=0)
+    data = {"multi_modal_data": {"image": images}}
     [expected] = llm.chat(chat(*images, "?"), params, use_tqdm=False)
     prompts = [{"prompt": text, **data}, {"prompt_token_ids": llm.get_tokenizer().encode(text), **data}]
     for result in llm.generate(prompts, params, use_tqdm=False):

@@ -72,17 +72,19 @@ _DELTA = dict(
     layer_types=["linear_attention", "full_attention", "linear_attention"], linear_key_head_dim=8,
     linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4,
 )  # fmt: skip
+_QWEN25_TEXT = {key: value for key, value in _TEXT.items() if key != "head_dim"} | _mrope(2, 4, 4)
+_QWEN3_TEXT = _TEXT | _mrope(6, 3, 3)
 CONFIGS = {
-    "idefics3": dict(text_config=_TEXT, vision_config=_TOWER | {"image_size": 24},
-    image_token_id=ID["<image>"], pad_token_id=0),
+    "idefics3": dict(
+        text_config=_TEXT, vision_config=_TOWER | {"image_size": 24}, image_token_id=ID["<image>"],
+        pad_token_id=0,
+    ),
     "qwen2_5_vl": dict(
-        text_config={key: value for key, value in _TEXT.items() if key != "head_dim"} | _mrope(2, 4,
-        4) | {"num_attention_heads": 3, "num_key_value_heads": 1},
+        text_config=_QWEN25_TEXT | {"num_attention_heads": 3, "num_key_value_heads": 1},
         vision_config=_QWEN_TOWER | dict(window_size=24, fullatt_block_indexes=[1]), **_QWEN_IDS,
     ),
-    "qwen3_vl": dict(text_config=_TEXT | _mrope(6, 3, 3), vision_config=_QWEN3_TOWER, **_QWEN_IDS),
-    "qwen3_vl_moe": dict(text_config=_TEXT | _EXPERTS | _mrope(6, 3, 3), vision_config=_QWEN3_TOWER,
-    **_QWEN_IDS),
+    "qwen3_vl": dict(text_config=_QWEN3_TEXT, vision_config=_QWEN3_TOWER, **_QWEN_IDS),
+    "qwen3_vl_moe": dict(text_config=_QWEN3_TEXT | _EXPERTS, vision_config=_QWEN3_TOWER, **_QWEN_IDS),
     "qwen3_5": dict(
         text_config=_TEXT | _DELTA | _mrope(2, 2, 2, partial_rotary_factor=0.5),
         vision_config=_QWEN_TOWER | {"num_position_embeddings": 25}, **_QWEN_IDS,
@@ -91,10 +93,12 @@ CONFIGS = {
         text_config=_TEXT | _WINDOWS, vision_config=_TOWER | {"image_size": 48}, mm_tokens_per_image=36,
         image_token_index=ID["<image_soft_token>"],
     ),
-    "gemma4": _gemma4(dict(hidden_size_per_layer_input=8, num_kv_shared_layers=2),
-    dict(use_clipped_linears=True)),
-    "gemma4_large": _gemma4(dict(hidden_size_per_layer_input=0, use_bidirectional_attention="vision"),
-    dict(standardize=True)),
+    "gemma4": _gemma4(
+        dict(hidden_size_per_layer_input=8, num_kv_shared_layers=2), dict(use_clipped_linears=True)
+    ),
+    "gemma4_large": _gemma4(
+        dict(hidden_size_per_layer_input=0, use_bidirectional_attention="vision"), dict(standardize=True)
+    ),
     "mistral3": dict(
         text_config=_TEXT | {"model_type": "mistral", "sliding_window": None}, image_token_index=ID["[IMG]"],
         vision_config=_TOWER | dict(model_type="pixtral", image_size=64, hidden_act="silu"),
@@ -103,8 +107,8 @@ CONFIGS = {
 }  # fmt: skip
 _QWEN = "Qwen2VL", _QWEN_IMAGES, "<|vision_start|><|image_pad|><|vision_end|>"
 _GEMMA4 = "Gemma4", {}, "Gemma4", dict(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70), "<|image|>"
-# For each toy: its processor with its settings, its image processor with its own, and its template's
-# placeholder.
+# Each toy has the name and settings of its processor, the name and settings of its image processor, and the
+# placeholder that its template writes for an image.
 _PROCESSORS = {
     "idefics3": (
         "Idefics3", {"image_seq_len": 9},
@@ -112,11 +116,15 @@ _PROCESSORS = {
     ),
     "qwen2_5_vl": ("Qwen2_5_VL", {}, *_QWEN),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5"), ("Qwen3VL", {}, *_QWEN)),
-    "gemma3": ("Gemma3", {"image_seq_length": 36}, "Gemma3", {"size": {"height": 48, "width": 48}},
-    "<start_of_image>"),
+    "gemma3": (
+        "Gemma3", {"image_seq_length": 36},
+        "Gemma3", {"size": {"height": 48, "width": 48}}, "<start_of_image>",
+    ),
     **dict.fromkeys(("gemma4", "gemma4_large"), _GEMMA4),
-    "mistral3": ("Pixtral", dict(patch_size=4, spatial_merge_size=2), "Pixtral",
-    {"size": {"longest_edge": 64}}, "[IMG]"),
+    "mistral3": (
+        "Pixtral", dict(patch_size=4, spatial_merge_size=2),
+        "Pixtral", {"size": {"longest_edge": 64}}, "[IMG]",
+    ),
 }  # fmt: skip
 
 
@@ -125,6 +133,7 @@ def picture(width, height, seed=0):
 
 
 def saved(image, format="PNG", **options):
+    """Return the bytes of the image as a file in this format."""
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
@@ -134,7 +143,7 @@ def data_url(data, mime="image/png"):
 
 
 def chat(*parts):
-    """Return a user's message. Each part is text or a PIL image."""
+    """Return a conversation of one user message. Each part is text or a PIL image."""
     content = [
         {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
         for part in parts
@@ -145,6 +154,7 @@ def chat(*parts):
 def _tokenizer():
     import transformers
 
+    # Ċ is the byte-level spelling of a line break. Two merge into one token, as in real tokenizers.
     words = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({word: id for id, word in enumerate(words)}, [("Ċ", "Ċ")])
@@ -158,9 +168,10 @@ def _tokenizer():
 
 
 def _pixtral_processor():
-    """Its module imports one function from a module that needs torchvision.
+    """Import `PixtralProcessor` without torchvision.
 
-    The module for Pillow has it too.
+    It imports one function from a module that needs torchvision. The module for Pillow has that function too,
+    so it stands in.
     """
     package = "transformers.models.pixtral"
     sys.modules.setdefault(
@@ -173,10 +184,8 @@ def _processor(family, folder):
     import transformers
 
     name, settings, image_name, image_settings, placeholder = _PROCESSORS[family]
-    tokenizer, images = (
-        _tokenizer(),
-        getattr(transformers, f"{image_name}ImageProcessorPil")(**image_settings),
-    )
+    tokenizer = _tokenizer()
+    images = getattr(transformers, f"{image_name}ImageProcessorPil")(**image_settings)
     tokenizer.chat_template = _TEMPLATE.replace("PLACEHOLDER", placeholder)
     tokenizer.save_pretrained(folder)
     images.save_pretrained(folder)
@@ -194,6 +203,17 @@ def _processor(family, folder):
     kind = _pixtral_processor() if name == "Pixtral" else getattr(transformers, f"{name}Processor")
     with mock.patch.object(kind, "check_argument_for_proper_class"):
         return kind(image_processor=images, tokenizer=tokenizer, **absent, **settings)
+
+
+def _mean_of(name, family):
+    """Return the value around which a tensor's random values lie."""
+    if name.endswith(("_min", "_max")):
+        # These are the limits of Gemma 4's clamped matmuls.
+        return -1.5 if name.endswith("_min") else 1.5
+    is_norm_weight = ("norm" in name or "ln_" in name) and name.endswith("weight")
+    # The RMS norms of these two families add 1 to their weights.
+    is_gain = is_norm_weight and family not in ("gemma3", "qwen3_5")
+    return 1 if is_gain or name.endswith(("_scalar", "_scale")) else 0
 
 
 class Toy:
@@ -214,19 +234,7 @@ class Toy:
         ).eval()
         for seed, (name, values) in enumerate(sorted(self.model.state_dict().items())):
             draws = np.random.default_rng(seed).integers(-64, 65, values.shape) / 256
-            is_gain = (
-                ("norm" in name or "ln_" in name)
-                and name.endswith("weight")
-                and family not in ("gemma3", "qwen3_5")
-            )
-            shift = (
-                -1.5
-                if name.endswith("_min")
-                else 1.5
-                if name.endswith("_max")
-                else is_gain or name.endswith(("_scalar", "_scale"))
-            )
-            values.copy_(torch.tensor(draws + shift))
+            values.copy_(torch.tensor(draws + _mean_of(name, family)))
         self.model.save_pretrained(self.folder)
         self.processor = _processor(family, Path(self.folder))
 

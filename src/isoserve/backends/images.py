@@ -13,7 +13,7 @@ Rows = NDArray[np.float32]
 Work = Generator[None, None, T]
 """A long computation. It yields wherever the engine may run a step for other requests."""
 
-# The columns of `StepImages.table`. csrc/batch.h has the same in `ImageRow`.
+# The columns of `StepImages.table`. They must match `ImageRow` in csrc/batch.h.
 EMBEDDING, ROPE_SHIFTS, AHEAD, TABLE_WIDTH = 0, slice(1, 4), 4, 5
 
 
@@ -21,7 +21,7 @@ class StepImages(NamedTuple):
     """What a step's images change for its rows. A row of zeros in the table is ordinary text."""
 
     # For each of the step's rows:
-    # - EMBEDDING is 1 more than the index of its row in `embeddings`, if it is part of an image.
+    # - EMBEDDING is 1 more than the index of its row in `embeddings`, or 0 if it is text.
     # - ROPE_SHIFTS are added to its position, for multimodal RoPE's axes of time, height and width.
     # - AHEAD is how many later positions it sees, in a layer that sees a whole image at once.
     table: NDArray[np.int32]
@@ -29,10 +29,10 @@ class StepImages(NamedTuple):
 
 
 class TowerOperations(Protocol):
-    """The operations of a vision tower. Unlike `Operations` they run at once, on arrays in the host's memory.
+    """The operations of a vision tower. They run eagerly, on arrays in the host's memory.
 
-    That lets a tower follow the shape of each image. They use the same kernels, so a row's result depends
-    on no other row, except through attention.
+    `Operations` are traced once, while these can follow the shape of each image. Both use the same kernels,
+    so a row's result depends on no other row, except through attention.
     """
 
     def linear(
@@ -41,7 +41,7 @@ class TowerOperations(Protocol):
         """Return `residual + weights(norm(x))`. This rank must hold the whole matrix."""
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
-        """Apply the norm to each group of columns that is as wide as it."""
+        """Apply the norm to each group of as many columns as it has weights, such as each head."""
 
     def gate(self, gates: Rows, x: Rows, activation: Activation) -> Rows:
         """Return `activation(gates) * x`."""

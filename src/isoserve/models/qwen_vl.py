@@ -32,4 +32,5 @@ class Qwen3VlMoeText(qwen3_moe.Qwen3Moe):
     default_theta = 5e5
 
     def __init__(self, fields: dict[str, Any]) -> None:
+        # This model always normalizes the weights of the chosen experts.
         super().__init__(fields | {"norm_topk_prob": True})

@@ -15,6 +15,7 @@ from support.vision import data_url, picture, saved
 
 PICTURE = picture(31, 18)
 ROTATED = Image.Exif()
+# This is the orientation tag, with the value for a quarter turn.
 ROTATED[0x0112] = 6
 FILES = {
     "rotated JPEG": saved(PICTURE, "JPEG", exif=ROTATED),
@@ -47,6 +48,7 @@ def test_pixels_equal_those_of_load_image(name):
 
 
 def png_claiming(width, height):
+    """Return a small PNG file whose header states this size, with a valid checksum."""
     data = bytearray(saved(PICTURE))
     data[16:24] = struct.pack(">II", width, height)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))

@@ -20,6 +20,8 @@ PUBLIC = "93.184.215.14"
 
 
 class Handler(BaseHTTPRequestHandler):
+    """The first part of the path chooses the response. An ordinary one echoes the `Host` header."""
+
     def do_GET(self):
         self.server.paths.append(self.path)
         _, kind, rest = self.path.split("/", 2)
@@ -50,6 +52,7 @@ def network(monkeypatch):
         }
 
         def resolve(host, port, **_):
+            # Each lookup takes the host's next answer, and the last answer repeats.
             answers = server.answers.get(host, [host])
             return [(0, 0, 0, "", (answers.pop(0) if answers[1:] else answers[0], port))]
 
@@ -71,8 +74,8 @@ def test_only_public_addresses_are_public():
     private = (
         "127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 224.0.0.1 ::1 :: fe80::1"
     )
-    wrapped = "fd00::1 fec0::1 ::ffff:127.0.0.1 64:ff9b::10.0.0.1 2002:7f00:1::"
-    assert not any(map(is_public, f"{private} {wrapped}".split()))
+    ipv6 = "fd00::1 fec0::1 ::ffff:127.0.0.1 64:ff9b::10.0.0.1 2002:7f00:1::"
+    assert not any(map(is_public, f"{private} {ipv6}".split()))
     assert all(map(is_public, (PUBLIC, "2606:2800::1", f"64:ff9b::{PUBLIC}")))
 
 

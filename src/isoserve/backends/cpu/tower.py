@@ -12,7 +12,7 @@ from isoserve.backends.operations import Activation, Linear, Norm
 
 # Attention yields after about this many multiply-adds for each thread, which take a twentieth of a second.
 _WORK_PER_THREAD = 2**31
-# A task copies all the keys of its head, which fewer queries than this wouldn't repay.
+# Each task copies all the keys of its head, so it takes at least this many queries to spread that cost.
 _MIN_QUERIES = 132
 
 
@@ -35,7 +35,8 @@ class CpuTowerOperations:
         self, x: Rows, weights: Linear, *, norm: Norm | None = None, residual: Rows | None = None
     ) -> Rows:
         packed = cast(ShardedLinear, weights)
-        out, added = self._empty(len(x), packed.outputs), None if residual is None else self._padded(residual)
+        out = self._empty(len(x), packed.outputs)
+        added = None if residual is None else self._padded(residual)
         self.native.multiply(self.device, packed.matrix, self._padded(x), out, added, norm)
         return out[:, : packed.outputs]
 
@@ -55,13 +56,17 @@ class CpuTowerOperations:
         width, budget = qkv.shape[1] // 3, _WORK_PER_THREAD * self.threads
         inputs = self._padded(qkv), None if cos_sin is None else self._padded(cos_sin)
         out, first_row, work = self._empty(len(qkv), width), 0, 0
+        # These wait for the next native call. Each has a run's first row and length, and the start and end of
+        # a range of queries within that run.
         runs: list[tuple[int, int, int, int]] = []
         for length in lengths:
-            step = max(_MIN_QUERIES, budget // (2 * width * length))
-            for first in range(0, length, step):
-                end = min(length, first + step)
+            # A query takes `width` multiply-adds for each key, and as many for each value.
+            max_queries = max(_MIN_QUERIES, budget // (2 * width * length))
+            for first in range(0, length, max_queries):
+                end = min(length, first + max_queries)
                 runs.append((first_row, length, first, end))
                 work += 2 * width * length * (end - first)
+                # Call the kernel once half of the budget has been collected, and after the last query.
                 if 2 * work >= budget or first_row + end == len(qkv):
                     self.native.attend(self.device, *inputs, heads, width // heads, scale, runs, out)
                     runs, work = [], 0

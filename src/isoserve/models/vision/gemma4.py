@@ -44,6 +44,8 @@ class _Gemma4Config(msgspec.Struct):
 
 
 class _ClampedLinear:
+    """A matmul whose inputs and outputs are clamped to the checkpoint's limits, if `clamps` is set."""
+
     def __init__(self, loader: Loader, name: str, outputs: int, inputs: int, clamps: bool) -> None:
         self.weights = loader.linear({f"{name}.linear": outputs}, inputs, bias=False)
         names = ("input_min", "input_max", "output_min", "output_max") if clamps else ()
@@ -59,47 +61,51 @@ class _ClampedLinear:
 class _Layer:
     def __init__(self, loader: Loader, name: str, config: _Gemma4Config) -> None:
         width, inner, epsilon = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        self.heads, attended = config.num_attention_heads, config.num_attention_heads * config.head_dim
+        self.heads = config.num_attention_heads
+        heads_width = self.heads * config.head_dim
 
         def linear(module: str, outputs: int, inputs: int) -> _ClampedLinear:
             return _ClampedLinear(
                 loader, f"{name}.{module}_proj", outputs, inputs, config.use_clipped_linears
             )
 
-        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
+        self.attention_norm, self.post_attention_norm, self.mlp_norm, self.post_mlp_norm = (
             loader.norm(f"{name}.{place}_layernorm", width, epsilon)
             for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
-        self.qkv = [linear(f"self_attn.{part}", attended, width) for part in "qkv"]
+        self.qkv = [linear(f"self_attn.{part}", heads_width, width) for part in "qkv"]
         self.head_norms = [
             loader.norm(f"{name}.self_attn.{part}_norm", config.head_dim, epsilon) for part in "qk"
         ]
+        # The norm of the values has no weights.
         self.head_norms.append(Norm(np.ones(config.head_dim, np.float32), epsilon))
-        self.output, self.down = linear("self_attn.o", width, attended), linear("mlp.down", width, inner)
+        self.output, self.down = linear("self_attn.o", width, heads_width), linear("mlp.down", width, inner)
         self.gate, self.up = linear("mlp.gate", inner, width), linear("mlp.up", inner, width)
 
-    def _project(self, ops: TowerOperations, x: Rows) -> Rows:
-        x = ops.normalize(x, self.before_attention)
-        *rotated, values = (
+    def _qkv(self, ops: TowerOperations, x: Rows) -> Rows:
+        x = ops.normalize(x, self.attention_norm)
+        queries, keys, values = (
             ops.normalize(linear(ops, x), norm)
             for linear, norm in zip(self.qkv, self.head_norms, strict=True)
         )
-        # The model rotates each half of a head by itself. Swapping the middle quarters gives the usual pairs.
+        # Gemma applies RoPE to each half of a head separately, while the kernel pairs dimension i with
+        # i + head_dim / 2. Swapping the two middle quarters of each head gives the kernel Gemma's pairs.
         paired = (
-            each.reshape(len(x), self.heads, 2, 2, -1).swapaxes(2, 3).reshape(len(x), -1) for each in rotated
+            each.reshape(len(x), self.heads, 2, 2, -1).swapaxes(2, 3).reshape(len(x), -1)
+            for each in (queries, keys)
         )
         return np.hstack([*paired, values])
 
-    def _finish(self, ops: TowerOperations, mixed: Rows, x: Rows) -> Rows:
-        x = x + ops.normalize(self.output(ops, mixed), self.after_attention)
-        normed = ops.normalize(x, self.before_mlp)
+    def _output_and_mlp(self, ops: TowerOperations, attended: Rows, x: Rows) -> Rows:
+        x = x + ops.normalize(self.output(ops, attended), self.post_attention_norm)
+        normed = ops.normalize(x, self.mlp_norm)
         hidden = ops.gate(self.gate(ops, normed), self.up(ops, normed), "gelu")
-        return x + ops.normalize(self.down(ops, hidden), self.after_mlp)
+        return x + ops.normalize(self.down(ops, hidden), self.post_mlp_norm)
 
     def __call__(self, ops: TowerOperations, x: Rows, cos_sin: Rows) -> Work[Rows]:
-        qkv = yield from by_slices(lambda rows: self._project(ops, rows), x)
-        mixed = yield from ops.attention(qkv, cos_sin, self.heads, 1.0, [len(x)])
-        return (yield from by_slices(lambda *rows: self._finish(ops, *rows), mixed, x))
+        qkv = yield from by_slices(lambda rows: self._qkv(ops, rows), x)
+        attended = yield from ops.attention(qkv, cos_sin, self.heads, 1.0, [len(x)])
+        return (yield from by_slices(lambda *rows: self._output_and_mlp(ops, *rows), attended, x))
 
 
 class Gemma4Tower(Tower):
@@ -108,7 +114,8 @@ class Gemma4Tower(Tower):
 
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:
         self.config = config = parse(fields["vision_config"], _Gemma4Config)
-        # An image's rows take the padding token's embedding for each layer, and `embed` gives them token 0.
+        # An image's tokens must get the padding token's per-layer embeddings, and `embed` always gives them
+        # those of token 0.
         if text.get("pad_token_id"):
             raise SetupError("Gemma 4's tower needs a pad_token_id of 0; repair config.json.")
         self.head_dim, self.text_width = config.head_dim, text_width
@@ -135,9 +142,12 @@ class Gemma4Tower(Tower):
         config = self.config
         height, width = (size // config.patch_size for size in pixels.shape[:2])
         rows, columns = np.divmod(np.arange(height * width), width)
-        own = frequencies((config.rope_parameters or AxialRope()).rope_theta or 100.0, self.head_dim // 2)
-        cos_sin = axial_cos_sin((columns, own), (rows, own))
+        theta = (config.rope_parameters or AxialRope()).rope_theta or 100.0
+        axis_frequencies = frequencies(theta, self.head_dim // 2)
+        cos_sin = axial_cos_sin((columns, axis_frequencies), (rows, axis_frequencies))
+        # The learned position embedding is the sum of one for the column and one for the row.
         by_column, by_row = self.positions.reshape(2, -1, config.hidden_size)
+        # Gemma 4 itself maps the pixels from [0, 1] to [-1, 1].
         patches = cut_patches(2 * (pixels - 0.5), config.patch_size, channels_first=False)
         x = ops.linear(patches, self.patch_embedding, residual=by_column[columns] + by_row[rows])
         for layer in self.layers:

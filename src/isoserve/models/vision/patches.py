@@ -1,6 +1,6 @@
 """Cuts an image into patches, and gives them their positions.
 
-Like pooling's heads, it is exact on any machine.
+It uses only operations whose results IEEE 754 fixes, in a fixed order, so every machine gives the same bits.
 """
 
 import math
@@ -16,7 +16,10 @@ Indices = NDArray[np.int64]
 
 
 def cut_patches(pixels: Rows, size: int, channels_first: bool = True) -> Rows:
-    """Return each patch as a row, in reading order."""
+    """Return each patch as a row, in reading order.
+
+    A row is a flattened `[channel, y, x]` with `channels_first`, and otherwise a flattened `[y, x, channel]`.
+    """
     grid = pixels.reshape(pixels.shape[0] // size, size, pixels.shape[1] // size, size, 3)
     return grid.transpose((0, 2, 4, 1, 3) if channels_first else (0, 2, 1, 3, 4)).reshape(-1, 3 * size * size)
 
@@ -28,6 +31,7 @@ def in_squares(height: int, width: int, side: int) -> Indices:
 
 
 def average_squares(x: Rows, height: int, width: int, side: int) -> Rows:
+    """Average the rows of each square of `side` by `side` patches, in a grid of `height` by `width`."""
     return np.asarray(total(x[in_squares(height, width, side).T]) / (side * side), np.float32)
 
 
@@ -39,8 +43,8 @@ def frequencies(theta: float, size: int) -> Rows:
 def axial_cos_sin(*axes: tuple[Indices, Rows]) -> Rows:
     """Return RoPE's cosines and then its sines, given each axis's positions and frequencies."""
     cosines, sines = [], []
-    for positions, own in axes:
-        cos, sin = _cos_sin(np.arange(positions.max() + 1, dtype=np.float32)[:, None] * own)
+    for positions, axis_frequencies in axes:
+        cos, sin = _cos_sin(np.arange(positions.max() + 1, dtype=np.float32)[:, None] * axis_frequencies)
         cosines.append(cos[positions])
         sines.append(sin[positions])
     return np.hstack([*cosines, *sines])
@@ -51,6 +55,7 @@ def _cos_sin(angles: Rows) -> tuple[Rows, Rows]:
     x = angles.astype(np.float64)
     x -= np.rint(x / math.tau) * math.tau
     cos, sin = np.ones_like(x), np.ones_like(x)
+    # This is Horner's rule, from the highest power down. `sin` holds sin(x) / x until the end.
     for power in range(26, 0, -2):
         cos, sin = 1 - cos * x * x / (power * (power - 1)), 1 - sin * x * x / (power * (power + 1))
     return cos.astype(np.float32), (sin * x).astype(np.float32)

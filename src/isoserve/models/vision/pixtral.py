@@ -48,13 +48,13 @@ class PixtralTower(Tower):
     prefix = r"(model\.)?(vision_tower|multi_modal_projector)\."
 
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:
-        self.outer, self.text_width = parse(fields, _Mistral3Config), text_width
-        self.config = config = self.outer.vision_config
+        self.outer_config, self.text_width = parse(fields, _Mistral3Config), text_width
+        self.config = config = self.outer_config.vision_config
         self.text_epsilon = text.get("rms_norm_eps") or 1e-6
         self.head_dim = config.hidden_size // config.num_attention_heads
-        self.identity = config_identity(self.outer, "mistral3_vision")
+        self.identity = config_identity(self.outer_config, "mistral3_vision")
         self.shape = ImageShape(
-            "pixtral", config.patch_size, self.outer.spatial_merge_size, config.image_size
+            "pixtral", config.patch_size, self.outer_config.spatial_merge_size, config.image_size
         )
         self.patch_width = 10 * config.hidden_size
 
@@ -86,7 +86,8 @@ class PixtralTower(Tower):
         self.merger = loader.linear(
             {"patch_merger.merging_layer": width}, width * self.shape.merge_size**2, bias=False
         )
-        bias, activation = self.outer.multimodal_projector_bias, ACTIVATIONS[self.outer.projector_hidden_act]
+        bias = self.outer_config.multimodal_projector_bias
+        activation = ACTIVATIONS[self.outer_config.projector_hidden_act]
         self.up = loader.linear({"linear_1": text_width}, width, bias=bias, activation=activation)
         self.down = loader.linear({"linear_2": text_width}, text_width, bias=bias)
 
@@ -95,19 +96,20 @@ class PixtralTower(Tower):
         height, width = (size // config.patch_size for size in pixels.shape[:2])
         rows, columns = np.divmod(np.arange(height * width), width)
         theta = (config.rope_parameters or AxialRope()).rope_theta or config.rope_theta
-        both = frequencies(theta, self.head_dim)
-        cos_sin = axial_cos_sin((rows, both[::2]), (columns, both[1::2]))
+        # The frequencies alternate between a patch's row and its column.
+        all_frequencies = frequencies(theta, self.head_dim)
+        cos_sin = axial_cos_sin((rows, all_frequencies[::2]), (columns, all_frequencies[1::2]))
         x = yield from by_slices(
             lambda patches: ops.normalize(ops.linear(patches, self.patch_embedding), self.first_norm),
             cut_patches(pixels, config.patch_size),
         )
         for layer in self.layers:
             x = yield from layer(ops, x, cos_sin)
-        # A token has its patches' first values side by side, then their second values, and so on.
+        # The merger takes each square of patches channel by channel, and not patch by patch.
         squares = ops.normalize(x, self.norm)[in_squares(height, width, self.shape.merge_size)].swapaxes(1, 2)
-        return (
-            yield from by_slices(
-                lambda tokens: ops.linear(ops.linear(ops.linear(tokens, self.merger), self.up), self.down),
-                squares.reshape(len(squares), -1),
-            )
-        )
+
+        def project(tokens: Rows) -> Rows:
+            merged = ops.linear(tokens, self.merger)
+            return ops.linear(ops.linear(merged, self.up), self.down)
+
+        return (yield from by_slices(project, squares.reshape(len(squares), -1)))

@@ -1,4 +1,4 @@
-"""The towers of Qwen2.5-VL, and of Qwen3-VL and Qwen3.5. They read an image of any size whole."""
+"""The towers of Qwen2.5-VL, and of Qwen3-VL and Qwen3.5. They read an image whole, without tiles."""
 
 import math
 from collections.abc import Sequence
@@ -43,6 +43,8 @@ class _QwenConfig(msgspec.Struct):
 
 
 class _Sections(msgspec.Struct):
+    """The part of the text model's RoPE config that only images use."""
+
     mrope_section: Annotated[tuple[Count, ...], msgspec.Meta(min_length=3, max_length=3)] = ()
 
 
@@ -62,6 +64,8 @@ class _Merger:
 
 
 class _QwenTower(Tower):
+    """What Qwen's towers share. They order the patches so that those of one token are consecutive rows."""
+
     prefix = r"(model\.)?visual\."
     config_class: type[_QwenConfig]
     default_sections: tuple[int, ...]
@@ -86,7 +90,7 @@ class _QwenTower(Tower):
         return EncoderAttention(loader, f"{name}.attn", ("qkv",), "proj", width=width, heads=heads, bias=True)
 
     def _embed(self, ops: TowerOperations, pixels: Rows, order: Indices) -> Work[Rows]:
-        """Embed the patches in this order. An image is read as a clip whose frames are all the same."""
+        """Embed the patches that `order` lists. An image is read as a video with identical frames."""
 
         def embed(patches: Rows) -> Rows:
             frames = patches.reshape(len(patches), 3, 1, -1).repeat(self.config.temporal_patch_size, axis=2)
@@ -95,9 +99,10 @@ class _QwenTower(Tower):
         return by_slices(embed, cut_patches(pixels, self.config.patch_size)[order])
 
     def _cos_sin(self, order: Indices, width: int) -> Rows:
+        """Return RoPE's cos and sin for the patches that `order` lists, in a grid of this width."""
         rope = self.config.rope_parameters or AxialRope()
-        own = frequencies(rope.rope_theta or 10000.0, self.head_dim // 2)
-        return axial_cos_sin((order // width, own), (order % width, own))
+        axis_frequencies = frequencies(rope.rope_theta or 10000.0, self.head_dim // 2)
+        return axial_cos_sin((order // width, axis_frequencies), (order % width, axis_frequencies))
 
 
 class _Qwen3Config(_QwenConfig):
@@ -106,7 +111,7 @@ class _Qwen3Config(_QwenConfig):
 
 
 class Qwen3VlTower(_QwenTower):
-    """Some of its layers also feed the text model's first layers, which the model calls DeepStack."""
+    """Qwen3-VL's tower. With DeepStack, some of its layers also feed the text model's first layers."""
 
     config_class = _Qwen3Config
     config: _Qwen3Config
@@ -114,31 +119,28 @@ class Qwen3VlTower(_QwenTower):
 
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:
         super().__init__(fields, text, text_width)
-        taps, self.side = (
-            self.config.deepstack_visual_indexes,
-            math.isqrt(self.config.num_position_embeddings),
-        )
-        if list(taps) != sorted(set(taps) & set(range(self.config.depth))):
+        deepstack_layers = self.config.deepstack_visual_indexes
+        # The learned position embeddings form a square grid with this side.
+        self.side = math.isqrt(self.config.num_position_embeddings)
+        if list(deepstack_layers) != sorted(set(deepstack_layers) & set(range(self.config.depth))):
             raise SetupError(
                 "deepstack_visual_indexes must name rising layers of the tower; repair config.json."
             )
-        self.inputs = ImageInputs(1 + len(taps), self.sections, interleaves_sections=True)
+        self.inputs = ImageInputs(1 + len(deepstack_layers), self.sections, interleaves_sections=True)
 
     def _load_merger(self, loader: Loader, name: str, norm_width: int) -> _Merger:
-        norm, names = (
-            loader.layer_norm(f"{name}.norm", norm_width, _EPSILON),
-            (f"{name}.linear_fc1", f"{name}.linear_fc2"),
-        )
+        norm = loader.layer_norm(f"{name}.norm", norm_width, _EPSILON)
+        names = f"{name}.linear_fc1", f"{name}.linear_fc2"
         return _Merger(loader, norm, names, self.merged_width, self.text_width)
 
     def _load_layer(self, loader: Loader, name: str) -> TowerLayer:
         config, width = self.config, self.config.hidden_size
-        first, second = (loader.layer_norm(f"{name}.norm{i}", width, _EPSILON) for i in (1, 2))
+        attention_norm, mlp_norm = (loader.layer_norm(f"{name}.norm{i}", width, _EPSILON) for i in (1, 2))
         mlp = Mlp(
             loader, f"{name}.mlp", width=width, inner=config.intermediate_size, bias=True,
             activation=ACTIVATIONS[config.hidden_act], names=("linear_fc1", "linear_fc2"),
         )  # fmt: skip
-        return TowerLayer(first, self._load_attention(loader, name), second, mlp)
+        return TowerLayer(attention_norm, self._load_attention(loader, name), mlp_norm, mlp)
 
     def load(self, loader: Loader) -> None:
         config = self.config
@@ -146,34 +148,37 @@ class Qwen3VlTower(_QwenTower):
         self.positions = loader.vector("pos_embed.weight", self.side**2, config.hidden_size)
         self.layers = [self._load_layer(loader, f"blocks.{i}") for i in range(config.depth)]
         self.merger = self._load_merger(loader, "merger", config.hidden_size)
-        self.deep_mergers = {
+        self.deepstack_mergers = {
             layer: self._load_merger(loader, f"deepstack_merger_list.{i}", self.merged_width)
             for i, layer in enumerate(config.deepstack_visual_indexes)
         }
 
-    def _stretched_positions(self, height: int, width: int) -> Rows:
-        """Stretch the learned square of positions over the grid, by bilinear interpolation."""
+    def _interpolated_positions(self, height: int, width: int) -> Rows:
+        """Resize the learned position embeddings to the grid of patches, by bilinear interpolation."""
         table = self.positions.reshape(self.side, self.side, -1)
+        # Each pass interpolates along the first axis, and then swaps the axes.
         for size in (height, width):
-            places = np.arange(size, dtype=np.float32) * (self.side - 1) / max(1, size - 1)
-            below, share = places.astype(np.int64), (places % 1)[:, None, None]
-            table = table[below] * (1 - share) + table[np.minimum(below + 1, self.side - 1)] * share
+            coordinates = np.arange(size, dtype=np.float32) * (self.side - 1) / max(1, size - 1)
+            below, fraction = coordinates.astype(np.int64), (coordinates % 1)[:, None, None]
+            table = table[below] * (1 - fraction) + table[np.minimum(below + 1, self.side - 1)] * fraction
             table = table.swapaxes(0, 1)
         return table.reshape(height * width, -1)
 
     def encode(self, ops: TowerOperations, pixels: Rows) -> Work[Rows]:
         height, width = (size // self.config.patch_size for size in pixels.shape[:2])
         order = in_squares(height, width, self.config.spatial_merge_size).ravel()
-        x = (yield from self._embed(ops, pixels, order)) + self._stretched_positions(height, width)[order]
-        cos_sin, deep_levels = self._cos_sin(order, width), []
+        x = (yield from self._embed(ops, pixels, order)) + self._interpolated_positions(height, width)[order]
+        cos_sin, deepstack_levels = self._cos_sin(order, width), []
         for index, layer in enumerate(self.layers):
             x = yield from layer(ops, x, cos_sin)
-            if index in self.deep_mergers:
-                deep_levels.append((yield from self.deep_mergers[index](ops, x)))
-        return np.hstack([(yield from self.merger(ops, x)), *deep_levels])
+            if index in self.deepstack_mergers:
+                deepstack_levels.append((yield from self.deepstack_mergers[index](ops, x)))
+        return np.hstack([(yield from self.merger(ops, x)), *deepstack_levels])
 
 
 class Qwen35Tower(Qwen3VlTower):
+    """Qwen3.5's tower, which is Qwen3-VL's without DeepStack."""
+
     default_sections = (11, 11, 10)
 
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:
@@ -192,7 +197,7 @@ class _Qwen25Config(_QwenConfig):
 
 
 class Qwen25VlTower(_QwenTower):
-    """Most of its layers attend within square windows."""
+    """Qwen2.5-VL's tower. Most of its layers attend within square windows."""
 
     config_class = _Qwen25Config
     config: _Qwen25Config
@@ -201,22 +206,21 @@ class Qwen25VlTower(_QwenTower):
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:
         super().__init__(fields, text, text_width)
         self.inputs = ImageInputs(rope_sections=self.sections)
-        self.window_tokens = max(1, self.config.window_size // self.shape.token_size)
+        # The side of a window, in tokens.
+        self.window_side = max(1, self.config.window_size // self.shape.token_size)
 
     def _load_layer(self, loader: Loader, name: str) -> TowerLayer:
         config, width = self.config, self.config.hidden_size
-        first, second = (loader.norm(f"{name}.norm{i}", width, _EPSILON) for i in (1, 2))
+        attention_norm, mlp_norm = (loader.norm(f"{name}.norm{i}", width, _EPSILON) for i in (1, 2))
         inner, activation = config.intermediate_size, ACTIVATIONS[config.hidden_act]
         mlp = GatedMlp(loader, f"{name}.mlp", width=width, inner=inner, bias=True, activation=activation)
-        return TowerLayer(first, self._load_attention(loader, name), second, mlp)
+        return TowerLayer(attention_norm, self._load_attention(loader, name), mlp_norm, mlp)
 
     def load(self, loader: Loader) -> None:
         self._load_patch_embedding(loader, bias=False)
         self.layers = [self._load_layer(loader, f"blocks.{i}") for i in range(self.config.depth)]
-        norm, names = (
-            loader.norm("merger.ln_q", self.config.hidden_size, _EPSILON),
-            ("merger.mlp.0", "merger.mlp.2"),
-        )
+        norm = loader.norm("merger.ln_q", self.config.hidden_size, _EPSILON)
+        names = "merger.mlp.0", "merger.mlp.2"
         self.merger = _Merger(loader, norm, names, self.merged_width, self.text_width)
 
     def encode(self, ops: TowerOperations, pixels: Rows) -> Work[Rows]:
@@ -225,13 +229,17 @@ class Qwen25VlTower(_QwenTower):
         squares = in_squares(height, width, merge)
         # Sort the tokens by their windows, so that each window's patches are one run of rows.
         rows, columns = np.divmod(np.arange(len(squares)), width // merge)
-        window_of_token = rows // self.window_tokens * width + columns // self.window_tokens
-        tokens = np.argsort(window_of_token, kind="stable")
-        windows = (np.unique(window_of_token, return_counts=True)[1] * merge**2).tolist()
-        order = squares[tokens].ravel()
-        x, cos_sin = (yield from self._embed(ops, pixels, order)), self._cos_sin(order, width)
+        window_of_token = rows // self.window_side * width + columns // self.window_side
+        token_order = np.argsort(window_of_token, kind="stable")
+        _, tokens_per_window = np.unique(window_of_token, return_counts=True)
+        windows = (tokens_per_window * merge**2).tolist()
+        order = squares[token_order].ravel()
+        x = yield from self._embed(ops, pixels, order)
+        cos_sin = self._cos_sin(order, width)
         for index, layer in enumerate(self.layers):
             x = yield from layer(
                 ops, x, cos_sin, () if index in self.config.fullatt_block_indexes else windows
             )
-        return (yield from self.merger(ops, x))[np.argsort(tokens)]
+        merged = yield from self.merger(ops, x)
+        # Put the tokens back in reading order.
+        return merged[np.argsort(token_order)]

@@ -37,7 +37,7 @@ class SiglipConfig(msgspec.Struct):
 
 
 class Siglip(Tower):
-    """A subclass joins each square of `merge` by `merge` patches into one token."""
+    """The SigLIP encoder. A subclass joins each square of `merge` by `merge` patches into one token."""
 
     def _configure(self, kind: str, config: SiglipConfig, merge: int, text_width: int) -> None:
         self.config, self.merge, self.text_width = config, merge, text_width
@@ -77,10 +77,8 @@ class Siglip(Tower):
         self.norm = loader.layer_norm("post_layernorm", width, config.layer_norm_eps)
 
     def _encode_patches(self, ops: TowerOperations, pixels: Rows) -> Work[Rows]:
-        patches, positions = (
-            cut_patches(pixels, self.config.patch_size),
-            self.positions.reshape(self.side**2, -1),
-        )
+        patches = cut_patches(pixels, self.config.patch_size)
+        positions = self.positions.reshape(self.side**2, -1)
         x = ops.linear(patches, self.patch_embedding, residual=positions)
         for layer in self.layers:
             x = yield from layer(ops, x)
@@ -99,6 +97,8 @@ class _Idefics3Config(msgspec.Struct):
 
 
 class Idefics3Tower(Siglip):
+    """A token is the projection of its patches side by side, which transformers calls a pixel shuffle."""
+
     prefix = r"model\.(vision_model|connector)\."
 
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:
@@ -111,10 +111,8 @@ class Idefics3Tower(Siglip):
         self.projection = loader.linear({"modality_projection.proj": self.text_width}, inputs, bias=False)
 
     def encode(self, ops: TowerOperations, pixels: Rows) -> Work[Rows]:
-        x, squares = (
-            (yield from self._encode_patches(ops, pixels)),
-            in_squares(self.side, self.side, self.merge),
-        )
+        x = yield from self._encode_patches(ops, pixels)
+        squares = in_squares(self.side, self.side, self.merge)
         return ops.linear(x[squares].reshape(len(squares), -1), self.projection)
 
 
@@ -124,6 +122,8 @@ class _Gemma3Config(msgspec.Struct):
 
 
 class Gemma3Tower(Siglip):
+    """A token is the projection of the average of its patches."""
+
     prefix = r"(model\.)?(vision_tower(\.vision_model)?|multi_modal_projector)\."
 
     def __init__(self, fields: dict[str, Any], text: dict[str, Any], text_width: int) -> None:

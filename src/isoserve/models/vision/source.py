@@ -1,4 +1,4 @@
-"""Finds a model's vision tower, and loads it. `ModelSource` has one of these if the model can read images."""
+"""Finds a model's vision tower, and loads it."""
 
 import copy
 import hashlib
@@ -25,7 +25,7 @@ from isoserve.weights.quantization.base import Scheme
 from isoserve.weights.readers.base import Reader, Tensors
 from isoserve.weights.readers.synthetic import RandomTensors
 
-# By the whole model's `model_type`.
+# The keys are the `model_type` of the whole model, and not that of its text model.
 TOWERS: dict[str, type[Tower]] = {
     "idefics3": Idefics3Tower,
     "qwen2_5_vl": Qwen25VlTower,
@@ -38,13 +38,13 @@ TOWERS: dict[str, type[Tower]] = {
     "mistral3": PixtralTower,
 }
 IMAGE_CACHE_BYTES = 256 * 2**20
-"""How much the engine keeps of the tower's latest results."""
+"""The size of the engine's cache of image embeddings, which vLLM calls the encoder cache."""
 # Memory is set aside for the activations of an image with this many patches.
 _USUAL_PATCHES = 4096
 
 
 @dataclass(frozen=True)
-class _Undivided:
+class _Unsharded:
     """A back end that holds every matrix whole, whatever its rank."""
 
     backend: MatrixBackend[Any]
@@ -56,7 +56,10 @@ class _Undivided:
 
 
 class TowerSource:
-    """A tower whose weights have not been read yet. They stay in the model's dtype under `--quantization`."""
+    """Builds, loads and runs a tower. `ModelSource` has one if the model can read images.
+
+    The weights are not read until `load`. `--quantization` doesn't apply to them.
+    """
 
     def __init__(
         self, fields: dict[str, Any], text: dict[str, Any], body: Llama, reader: Reader, needs_weights: bool
@@ -71,14 +74,14 @@ class TowerSource:
         self.weight_bytes = 0
 
     def estimate_bytes(self, dtype: Dtype) -> int:
-        """Return the most that the weights can take, with the activations and the cache of results."""
+        """Estimate the memory for the weights, a usual image's activations and the cache of embeddings."""
         estimator = MemoryEstimator(NominalBackend(), dtype, dtype)
         copy.copy(self.tower).load(estimator)
         return estimator.bytes + 4 * _USUAL_PATCHES * self.tower.patch_width + IMAGE_CACHE_BYTES
 
     def load(self, backend: Backend, dtype: Dtype, scheme: Scheme | None) -> None:
         """Put the weights on the device, and set `info`."""
-        loader = Loader(self._tensors, _Undivided(backend), dtype, dtype=dtype, scheme=scheme)
+        loader = Loader(self._tensors, _Unsharded(backend), dtype, dtype=dtype, scheme=scheme)
         self.tower.load(loader)
         identity = f"{self.tower.identity} {dtype} {self._tensors.finish()}"
         self.info = VisionInfo(

@@ -35,6 +35,7 @@ def open_image(source: Any) -> Image.Image:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
+    """Decode the pixels, apply any EXIF rotation, and convert the image to RGB."""
     try:
         return ImageOps.exif_transpose(image).convert("RGB")
     except Exception as error:

@@ -29,6 +29,8 @@ class Prepared(NamedTuple):
 
 
 class Size(msgspec.Struct):
+    """The `size` setting. In spite of the names, Qwen's values are numbers of pixels in the whole image."""
+
     shortest_edge: _Pixels | None = None
     longest_edge: _Pixels | None = None
     # These are older names for the two above, in Qwen's files.
@@ -37,10 +39,13 @@ class Size(msgspec.Struct):
 
 
 class Preprocessing(msgspec.Struct, kw_only=True):
-    # The token that a chat template writes for an image, and the one that stands for each of its embeddings.
+    """A family's settings, and its way of preparing an image. `ImageProcessor` calls `prepare`."""
+
+    # The token that marks an image in a rendered prompt. `Prepared.text` replaces it.
     marker: ClassVar[str]
+    # The token that holds the position of each of the image's embeddings.
     row_token: ClassVar[str]
-    # What stands for an image where the template shows none.
+    # The text for an image in a message whose image parts the template ignores. It contains the marker.
     placeholder: ClassVar[str]
 
     do_resize: Literal[True] = True
@@ -53,6 +58,7 @@ class Preprocessing(msgspec.Struct, kw_only=True):
     size: Size = msgspec.field(default_factory=Size)
 
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
+        """Resize an upright RGB image into the tower's inputs, or raise `ImageError`."""
         raise NotImplementedError
 
     def _resized(self, image: Image, width: int, height: int) -> Image:
@@ -63,11 +69,12 @@ class Preprocessing(msgspec.Struct, kw_only=True):
             )
         return image.resize((width, height), self.resample)
 
-    def _rows(self, tile: Image, shape: ImageShape) -> str:
+    def _row_tokens(self, tile: Image, shape: ImageShape) -> str:
         return self.row_token * (tile.width * tile.height // shape.token_size**2)
 
 
 def _with_longest_side(width: int, height: int, side: int) -> tuple[int, int]:
+    """Scale a size so that its longer side is `side`, and round the other side down."""
     ratio = width / height
     return (side, int(side / ratio)) if width >= height else (int(side * ratio), side)
 
@@ -83,6 +90,7 @@ class Idefics3(Preprocessing, kw_only=True):
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
         side, boundary = shape.image_size, "<fake_token_around_image>"
         longest = self.size.longest_edge or 4 * 364
+        # The shorter side is rounded up to an even number.
         width, height = (
             size if size == longest else max(1, size + size % 2)
             for size in _with_longest_side(*image.size, longest)
@@ -91,20 +99,24 @@ class Idefics3(Preprocessing, kw_only=True):
             width, height = (max(1, size) for size in _with_longest_side(width, height, 4096))
         image, tiles, text = self._resized(image, width, height), [], ""
         if self.do_image_splitting:
+            # Both sides grow to a whole number of tiles.
             longest = math.ceil(max(width, height) / side) * side
             columns, rows = (
                 max(1, math.ceil(size / side)) for size in _with_longest_side(width, height, longest)
             )
             image = self._resized(image, columns * side, rows * side)
+            # A grid of one tile is left out, since the last tile shows the whole image anyway.
             for row in range(rows if rows * columns > 1 else 0):
                 for column in range(columns):
                     tiles.append(
                         image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side))
                     )
-                    text += f"{boundary}<row_{row + 1}_col_{column + 1}>{self._rows(tiles[-1], shape)}"
+                    text += f"{boundary}<row_{row + 1}_col_{column + 1}>{self._row_tokens(tiles[-1], shape)}"
                 text += "\n\n" if row == rows - 1 else "\n"
         whole = self._resized(image, side, side)
-        return Prepared([*tiles, whole], f"{text}{boundary}<global-img>{self._rows(whole, shape)}{boundary}")
+        return Prepared(
+            [*tiles, whole], f"{text}{boundary}<global-img>{self._row_tokens(whole, shape)}{boundary}"
+        )
 
 
 class Qwen(Preprocessing, kw_only=True):
@@ -121,18 +133,21 @@ class Qwen(Preprocessing, kw_only=True):
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
         if max(image.size) > 200 * min(image.size):
             raise ImageError("one of its sides is more than 200 times the other")
-        unit, pixels = shape.token_size, image.width * image.height
-        least = self.min_pixels or self.size.shortest_edge or self.size.min_pixels or 56 * 56
-        most = self.max_pixels or self.size.longest_edge or self.size.max_pixels or 28 * 28 * 1280
-        columns, rows = (round(size / unit) for size in image.size)
-        if columns * rows * unit**2 > most:
+        token_size, pixels = shape.token_size, image.width * image.height
+        min_pixels = self.min_pixels or self.size.shortest_edge or self.size.min_pixels or 56 * 56
+        max_pixels = self.max_pixels or self.size.longest_edge or self.size.max_pixels or 28 * 28 * 1280
+        # This is `smart_resize` in transformers, counted in tokens.
+        columns, rows = (round(size / token_size) for size in image.size)
+        if columns * rows * token_size**2 > max_pixels:
             columns, rows = (
-                max(1, math.floor(size / math.sqrt(pixels / most) / unit)) for size in image.size
+                max(1, math.floor(size / math.sqrt(pixels / max_pixels) / token_size)) for size in image.size
             )
-        elif columns * rows * unit**2 < least:
-            columns, rows = (math.ceil(size * math.sqrt(least / pixels) / unit) for size in image.size)
-        tile = self._resized(image, columns * unit, rows * unit)
-        return Prepared([tile], self._rows(tile, shape))
+        elif columns * rows * token_size**2 < min_pixels:
+            columns, rows = (
+                math.ceil(size * math.sqrt(min_pixels / pixels) / token_size) for size in image.size
+            )
+        tile = self._resized(image, columns * token_size, rows * token_size)
+        return Prepared([tile], self._row_tokens(tile, shape))
 
 
 class Gemma3(Preprocessing, kw_only=True):
@@ -165,7 +180,7 @@ class Gemma3(Preprocessing, kw_only=True):
         tiles = [
             self._resized(each, shape.image_size, shape.image_size) for each in (image, *self._crops(image))
         ]
-        text = f"\n\n{self.marker}{self._rows(tiles[0], shape)}<end_of_image>\n\n"
+        text = f"\n\n{self.marker}{self._row_tokens(tiles[0], shape)}<end_of_image>\n\n"
         if tiles[1:]:
             # The model was trained with these very words.
             crops = " ".join([text] * len(tiles[1:]))
@@ -182,15 +197,19 @@ class Gemma4(Preprocessing, kw_only=True):
     max_soft_tokens: Literal[70, 140, 280, 560, 1120] = 280
 
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
-        unit = shape.token_size
-        factor = math.sqrt(self.max_soft_tokens * unit**2 / (image.width * image.height))
-        columns, rows = (math.floor(factor * size / unit) for size in image.size)
+        token_size = shape.token_size
+        factor = math.sqrt(self.max_soft_tokens * token_size**2 / (image.width * image.height))
+        columns, rows = (math.floor(factor * size / token_size) for size in image.size)
+        # An image that would be thinner than one token becomes a single row or column of tokens.
         strip = min(max(image.size) // min(image.size), self.max_soft_tokens)
-        columns, rows = (strip, 1) if not rows else (1, strip) if not columns else (columns, rows)
-        if max(columns, rows) * unit > shape.image_size:
+        if not rows:
+            columns, rows = strip, 1
+        elif not columns:
+            columns, rows = 1, strip
+        if max(columns, rows) * token_size > shape.image_size:
             raise ImageError("it is too long for the tower's positions")
-        tile = self._resized(image, columns * unit, rows * unit)
-        return Prepared([tile], f"<|image>{self._rows(tile, shape)}<image|>")
+        tile = self._resized(image, columns * token_size, rows * token_size)
+        return Prepared([tile], f"<|image>{self._row_tokens(tile, shape)}<image|>")
 
 
 class Pixtral(Preprocessing, kw_only=True):
@@ -202,13 +221,14 @@ class Pixtral(Preprocessing, kw_only=True):
     image_std: tuple[_Positive, _Positive, _Positive] = _CLIP_DEVIATION
 
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
-        ratio, unit = max(1, max(image.size) / (self.size.longest_edge or shape.image_size)), shape.token_size
-        columns, rows = (max(1, math.ceil(math.floor(size / ratio) / unit)) for size in image.size)
-        tile = self._resized(image, columns * unit, rows * unit)
+        token_size = shape.token_size
+        ratio = max(1, max(image.size) / (self.size.longest_edge or shape.image_size))
+        columns, rows = (max(1, math.ceil(math.floor(size / ratio) / token_size)) for size in image.size)
+        tile = self._resized(image, columns * token_size, rows * token_size)
         return Prepared([tile], "[IMG_BREAK]".join([self.row_token * columns] * rows) + "[IMG_END]")
 
 
-# By `ImageShape.kind`.
+# The keys are the values of `ImageShape.kind`.
 PREPROCESSING: dict[str, type[Preprocessing]] = {
     "idefics3": Idefics3,
     "qwen": Qwen,

@@ -1,4 +1,4 @@
-"""Gets the bytes that an image's URL stands for, without letting a request reach what it shouldn't."""
+"""Reads an image's URL. Private addresses (SSRF) and local files are refused unless a flag allows them."""
 
 import base64
 import http.client
@@ -32,6 +32,7 @@ class ImageError(ValueError):
 
 
 def is_public(address: str) -> bool:
+    """Return whether an address is public. An IPv6 address that wraps an IPv4 one is judged by that one."""
     parsed = ipaddress.ip_address(address)
     if isinstance(parsed, ipaddress.IPv6Address):
         if parsed.is_site_local:
@@ -43,13 +44,14 @@ def is_public(address: str) -> bool:
 
 @contextmanager
 def _cut_off(connection: socket.socket, seconds: float) -> Iterator[None]:
-    """End a connection after so long. A socket's own timeout starts again with every byte that arrives."""
+    """Shut a connection down after `seconds`. A socket's timeout can't, as each new byte restarts it."""
 
     def cut() -> None:
         with suppress(OSError):
-            own.shutdown(socket.SHUT_RDWR)
+            duplicate.shutdown(socket.SHUT_RDWR)
 
-    with connection.dup() as own:
+    # TLS takes over the original socket object, so the timer needs a duplicate.
+    with connection.dup() as duplicate:
         timer = threading.Timer(seconds, cut)
         timer.start()
         try:
@@ -133,7 +135,7 @@ class Fetcher:
                     return _body_or_location(response)
 
     def _connect(self, host: str, port: int, deadline: float) -> socket.socket:
-        """The host is resolved once, so the addresses that are checked are the ones that are used."""
+        """Connect to an allowed host. It is resolved only once, so the checked addresses are those used."""
         if self._domains and host not in self._domains:
             raise ImageError(f"its host {brief(host)} is not in --allowed-media-domains")
         addresses = [str(each[4][0]) for each in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
@@ -158,9 +160,9 @@ def _body_or_location(response: http.client.HTTPResponse) -> bytes | str:
 
 
 def _decode_data(text: str) -> bytes:
-    """The bytes decide the format, so the MIME type isn't read."""
+    """Decode what follows `data:` in a URL. The MIME type is ignored, since the bytes decide the format."""
     header, _, data = text.partition(",")
-    # Base64 takes a third more, and line breaks a little.
+    # This rough check comes before decoding. It leaves room for base64's extra third and for line breaks.
     if len(data) > 2 * MAX_BYTES:
         raise ImageError(_TOO_LARGE)
     raw = unquote_to_bytes(data)

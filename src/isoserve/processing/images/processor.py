@@ -31,13 +31,14 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def _read_settings(folder: Path) -> dict[str, Any] | None:
-    """transformers 5 saves the settings inside the first of the files, and earlier releases in the second."""
+    """Read the image settings. transformers 5 saves them in the first of `_FILES`, and 4 in the second."""
     newer, older = (read_json(folder / name) if (folder / name).is_file() else None for name in _FILES)
     nested = (newer or {}).get("image_processor")
     return nested if isinstance(nested, dict) else older
 
 
 def _with_options(settings: Preprocessing, options: Mapping[str, Any]) -> Preprocessing:
+    """Return the settings with the values of `mm_processor_kwargs` in place of their own."""
     fields = msgspec.to_builtins(settings)
     if "size" in options:
         # Qwen's older fields would hide the new size.
@@ -46,9 +47,9 @@ def _with_options(settings: Preprocessing, options: Mapping[str, Any]) -> Prepro
 
 
 class ImageProcessor:
-    """`Processor` has one if the model has a vision tower.
+    """Fetches, decodes and resizes a prompt's images, and expands their markers into tokens.
 
-    Its methods are slow, so a server calls them in threads.
+    `Processor` has one if the model has a vision tower. `tokenize` is slow, so a server calls it in a thread.
     """
 
     @reading_model()
@@ -63,14 +64,14 @@ class ImageProcessor:
             logger.warning(
                 "These keys of --mm-processor-kwargs have no effect on this model's images: %r.", unknown
             )
-        own = parse(fields or {}, kind, "model's preprocessor config", "repair it")
-        self.settings = _with_options(own, config.mm_processor_kwargs)
+        model_settings = parse(fields or {}, kind, "model's preprocessor config", "repair it")
+        self.settings = _with_options(model_settings, config.mm_processor_kwargs)
         self._marker, self._row_token = (tokenizer.token_of(token) for token in (kind.marker, kind.row_token))
         if self._marker is None or self._row_token is None:
             raise SetupError(f"The tokenizer has no token for {kind.marker}; use the model's own.")
         identity = vision.digest.encode() + msgspec.json.encode(self.settings)
         self.digest = hashlib.sha256(identity).hexdigest()[:16]
-        """It stands for the tower and the settings in the fingerprint of a reply that has images."""
+        """The digest of the tower and the settings, for the fingerprint of a prompt with images."""
 
     def check_count(self, count: int) -> None:
         if count > (limit := self._config.max_images):
@@ -82,7 +83,10 @@ class ImageProcessor:
     def tokenize(
         self, prompt: ImagePrompt, add_special_tokens: bool, max_tokens: int
     ) -> tuple[list[int], tuple[PromptImage, ...]]:
-        """Return the prompt's ids and the tower's inputs. It stops as soon as they exceed `max_tokens`."""
+        """Return the prompt's ids and the tower's inputs.
+
+        The prompt is refused as soon as its text alone, or its images alone, exceed `max_tokens`.
+        """
         self.check_count(len(prompt.images))
         source, settings = prompt.source, self._settings_for(prompt.options)
         num_markers = (
@@ -91,8 +95,7 @@ class ImageProcessor:
         if num_markers != len(prompt.images):
             raise RequestError(
                 f"The prompt has {len(prompt.images)} images and {num_markers} places for them, each of "
-                "which "
-                f"is a {settings.marker}; write that token nowhere else.",
+                f"which is a {settings.marker}; write that token nowhere else.",
                 "messages",
             )
         if isinstance(source, str) and (
@@ -106,6 +109,7 @@ class ImageProcessor:
             raise RequestError(
                 f"A prompt with images can't have {settings.row_token} in its text.", "messages"
             )
+        # The inputs take the positions of the row tokens in order.
         placed, start = [], 0
         for each in inputs:
             placed.append(replace(each, runs=runs_of(positions[start : start + self._num_tokens(each)])))
@@ -135,6 +139,7 @@ class ImageProcessor:
         Only one image is at its full size at a time.
         """
         fetcher = Fetcher(self._config.allowed_media_domains, self._config.allowed_local_media_path)
+        # A URL or an object that occurs again in the prompt is fetched and resized only once.
         known: dict[object, tuple[str, list[PromptImage]]] = {}
         texts, inputs, sent_pixels, num_tokens = [], [], 0, 0
         for number, source in enumerate(prompt.images, 1):
@@ -145,9 +150,9 @@ class ImageProcessor:
                     if (sent_pixels := sent_pixels + image.width * image.height) > MAX_SENT_PIXELS:
                         raise ImageError(f"the prompt's images have more than {MAX_SENT_PIXELS} pixels")
                     prepared: Prepared = settings.prepare(upright_rgb(image), self._vision.shape)
-                    known[key] = prepared.text, [self._input(tile, settings) for tile in prepared.tiles]
-                text, own = known[key]
-                num_tokens += sum(map(self._num_tokens, own))
+                    known[key] = prepared.text, [self._tower_input(tile, settings) for tile in prepared.tiles]
+                text, tiles = known[key]
+                num_tokens += sum(map(self._num_tokens, tiles))
                 if num_tokens * self._vision.shape.token_size**2 > MAX_PROMPT_PIXELS:
                     raise ImageError(f"the prompt's resized images have more than {MAX_PROMPT_PIXELS} pixels")
             except ImageError as error:
@@ -155,10 +160,10 @@ class ImageProcessor:
             if num_tokens > max_tokens:
                 raise _too_long(max_tokens)
             texts.append(text)
-            inputs += own
+            inputs += tiles
         return texts, inputs
 
-    def _input(self, tile: Image, settings: Preprocessing) -> PromptImage:
+    def _tower_input(self, tile: Image, settings: Preprocessing) -> PromptImage:
         image = PromptImage(
             pixels=tile.tobytes(),
             height=tile.height,
@@ -197,7 +202,6 @@ class ImageProcessor:
 def _too_long(max_tokens: int) -> RequestError:
     return RequestError(
         f"This model's maximum context length is {max_tokens} tokens, and the prompt with its images has "
-        "more; "
-        "send fewer images, or set a smaller size in mm_processor_kwargs.",
+        "more; send fewer images, or set a smaller size in mm_processor_kwargs.",
         "messages",
     )

@@ -17,7 +17,7 @@ class ImagePrompt(NamedTuple):
     """Text or token ids with a marker for each image. No image has been fetched or decoded yet."""
 
     source: str | list[int]
-    # Each is a URL, a PIL image or an array.
+    # Each is a URL, a file's bytes, a PIL image or an array.
     images: Sequence[Any]
     # The request's `mm_processor_kwargs`.
     options: Mapping[str, Any]
@@ -25,6 +25,7 @@ class ImagePrompt(NamedTuple):
 
 def runs_of(positions: Sequence[int]) -> tuple[tuple[int, int], ...]:
     """Return the start and the length of each run of consecutive positions."""
+    # Within a run, a position minus its index stays the same.
     groups = itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
     return tuple((run[0][1], len(run)) for run in (list(group) for _, group in groups))
 

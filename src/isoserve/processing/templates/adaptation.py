@@ -47,7 +47,7 @@ def _arrange(
 ) -> tuple[list[Message], list[Message]]:
     """Join, split and move messages as the template needs.
 
-    Return the finished ones, and any continued one.
+    Return the finished messages, and a list that holds the last message if it is `continued`.
     """
     messages = [clean_message(message) for message in given]
     prefill = [messages.pop()] if continued else []
@@ -181,11 +181,9 @@ def _format_message(source: str, message: Message, content_format: str, is_first
     if placeholder := next((part.text for part in parts if part.image is not None), None):
         as_list = content_format != "string" and features.shows_images(source, role, placeholder)
         if not as_list:
-            # The template gets each image as text: the placeholder that it would have written for a user's.
-            parts, as_list = (
-                [ContentPart(part.text, part.is_thinking) for part in parts],
-                features.needs_parts(source),
-            )
+            # Each image becomes a text part with its placeholder, since no image part would be rendered.
+            parts = [ContentPart(part.text, part.is_thinking) for part in parts]
+            as_list = features.needs_parts(source)
     elif content_format == "auto":
         as_list = features.needs_parts(source) or (len(parts) > 1 and keeps_parts("text"))
     else:

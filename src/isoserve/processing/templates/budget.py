@@ -25,7 +25,7 @@ UNLIMITED = RenderBudget()
 
 
 class HasImages(Exception):
-    """The conversation has images, which its `RenderBudget` doesn't allow for."""
+    """The conversation has images, and its `RenderBudget` doesn't allow fetching and decoding them."""
 
 
 class OverBudget(Exception):

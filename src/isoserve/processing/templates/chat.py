@@ -79,7 +79,7 @@ class ChatFormat(ABC):
         variables: Mapping[str, Any] | None = None,
         budget: RenderBudget = UNLIMITED,
     ) -> Rendered:
-        """Validate and render a conversation, as `take_out_images` has left it."""
+        """Validate and render a conversation. `messages` and `images` come from `take_out_images`."""
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"

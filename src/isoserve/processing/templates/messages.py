@@ -40,7 +40,7 @@ class ContentPart(NamedTuple):
 
     text: str
     is_thinking: bool = False
-    # The image's number among those of the conversation.
+    # For an image, its index in the list that `take_out_images` returns.
     image: int | None = None
 
     def as_dict(self) -> dict[str, str]:
@@ -58,16 +58,14 @@ def texts_of(content: Any) -> list[str]:
 def is_image_part(part: Any) -> bool:
     if not isinstance(part, Mapping):
         return False
-    # A part may leave out its type.
-    return (
-        part["type"] in _IMAGE_TYPES
-        if "type" in part
-        else "text" not in part and any(key in part for key in _IMAGE_TYPES)
-    )
+    if "type" in part:
+        return part["type"] in _IMAGE_TYPES
+    # A part that leaves out its type is recognized by its keys.
+    return "text" not in part and any(key in part for key in _IMAGE_TYPES)
 
 
 def texts_beside_images(content: Any) -> list[str]:
-    """Like `texts_of`, for a message that the chat template has accepted, and so may have images."""
+    """Like `texts_of`, but skip image parts, which that function refuses."""
     parts = content if isinstance(content, list | tuple) else [] if content is None else [content]
     return texts_of([part for part in parts if not is_image_part(part)])
 
@@ -128,6 +126,7 @@ def join_instructions(messages: Sequence[Message]) -> list[Message]:
 def join_messages(messages: Sequence[Message]) -> Message:
     """Return one message with the first one's role, and a blank line between the texts."""
     if any(part.image is not None for message in messages for part in message["content"]):
+        # The parts stay separate, so that each image keeps its place.
         parts = [part for message in messages for part in (ContentPart("\n\n"), *message["content"])]
         return {"role": messages[0]["role"], "content": parts[1:]}
     texts = ("\n".join(part.text for part in message["content"]) for message in messages)
