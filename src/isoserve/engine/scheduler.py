@@ -261,8 +261,7 @@ class Scheduler:
             self._audit_token_budget -= num_tokens
         else:
             self._blocks_in_step.add(key)
-        # A chunk that grows to the end of an image may exceed the budget. The step has room for one that
-        # does.
+        # A chunk that grows to an image's end may exceed the budget. `plan_sizes` leaves room for one.
         num_tokens = sequence.fit_chunk(num_tokens)
         self._token_budget = max(0, budget - num_tokens)
         return 0 if self.disk_cache and self.disk_cache.is_loading(sequence) else num_tokens

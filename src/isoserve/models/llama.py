@@ -134,9 +134,7 @@ class Llama:
         ]
 
     def sees_whole_images(self, spec: AttentionSpec) -> bool:
-        """Return whether, in a layer of this kind, a token of an image also attends to the rest of that
-        image.
-        """
+        """Return whether an image's tokens attend to the whole image in a layer of this kind."""
         return False
 
     def rename(self, tensor: str) -> str | None:

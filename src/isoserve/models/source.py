@@ -158,7 +158,7 @@ class ModelSource:
         return estimator
 
     def tower_bytes(self) -> int:
-        """Return the most that any vision tower takes, all of which is on rank 0."""
+        """Estimate the vision tower's memory, which is all on rank 0, or return 0 without one."""
         return self.vision.estimate_bytes(self.dtype) if self.vision else 0
 
     def load_meta(self, backend: MetaBackend) -> tuple[Model, int]:

@@ -187,7 +187,7 @@ class Processor:
         text: str | None
         if isinstance(source, ImagePrompt):
             text = source.source if isinstance(source.source, str) else None
-            # Images are decoded before they can be truncated, so that has a limit too.
+            # Images are decoded before truncation, so even a prompt that will be truncated has a limit.
             limit = context if keep is None else 4 * context
             ids, images = self.require_images().tokenize(source, add_special_tokens, limit)
         elif isinstance(source, str):

@@ -43,12 +43,12 @@ class BoundedExecutor:
     Preprocessing and grammar compilation have their own executors. `what` names the work in the 503.
     """
 
-    def __init__(self, what: str, config: ServerConfig) -> None:
+    def __init__(self, what: str, config: ServerConfig, threads: int = PROCESSES) -> None:
         self._what = what
         # Only `run-batch` and `verify` have no limit on their queue.
         self._bounded = config.max_num_queued_reqs is not None
-        self._threads = ThreadPoolExecutor(PROCESSES, what)
-        self._slots = asyncio.Semaphore(PROCESSES)
+        self._threads = ThreadPoolExecutor(threads, what)
+        self._slots = asyncio.Semaphore(threads)
         self._waiting = 0
 
     async def run(self, work: Callable[[], T], receive: Receive) -> T:

@@ -5,8 +5,8 @@ other goes to a bounded executor. That is decided before the work starts, from t
 
 Only the cost of a chat template can't be known in advance, so it runs under a time limit. If it exceeds the
 limit, the request starts again in a thread, and at last with its template in a subprocess. A handler must
-therefore do nothing that lasts, such as drawing a seed or fetching an image,
-before it has rendered its template.
+therefore do nothing that lasts, such as drawing a seed or fetching an image, before it has rendered its
+template.
 
 A conversation with images also starts again, in an executor of its own, since a URL can take seconds.
 """
@@ -32,6 +32,8 @@ Handler = Callable[[Service, Mapping[str, Any], RequestContext], ASGIApp]
 _HUGE_BODY = 2**20
 # The most choices and bad words that are prepared on the event loop.
 _MAX_SIMPLE_ITEMS = 128
+# These mostly wait for URLs.
+_IMAGE_THREADS = 8
 _PROMPT_FIELDS = ("prompt", "input", "documents", "items", "text_2", "data_2")
 _ON_EVENT_LOOP = RenderBudget(seconds=0.003, characters=2 * protocol.SMALL_BODY, takes_images=False)
 _IN_THREAD = RenderBudget(seconds=0.25, takes_images=False)
@@ -56,10 +58,11 @@ class Preprocessor:
     def __init__(self, service: Service) -> None:
         self.service = service
         # Each kind of work has its own executor, so a request waits only behind others of its kind.
-        self._large, self._huge, self._slow_templates, self._images = (
+        self._large, self._huge, self._slow_templates = (
             BoundedExecutor(what, service.config.server)
-            for what in ("large requests", "huge requests", "slow templates", "images")
+            for what in ("large requests", "huge requests", "slow templates")
         )
+        self._images = BoundedExecutor("images", service.config.server, _IMAGE_THREADS)
 
     async def run(self, handler: Handler, body: bytearray, request: Request) -> ASGIApp:
         header_id = request.headers.get("x-request-id")

@@ -55,7 +55,6 @@ class Preprocessing(msgspec.Struct, kw_only=True):
     do_normalize: bool = True
     image_mean: tuple[_Number, _Number, _Number] = (0.5, 0.5, 0.5)
     image_std: tuple[_Positive, _Positive, _Positive] = (0.5, 0.5, 0.5)
-    size: Size = msgspec.field(default_factory=Size)
 
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
         """Resize an upright RGB image into the tower's inputs, or raise `ImageError`."""
@@ -86,6 +85,7 @@ class Idefics3(Preprocessing, kw_only=True):
 
     resample: _Resampling = 1
     do_image_splitting: bool = True
+    size: Size = msgspec.field(default_factory=Size)
 
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
         side, boundary = shape.image_size, "<fake_token_around_image>"
@@ -127,6 +127,7 @@ class Qwen(Preprocessing, kw_only=True):
 
     image_mean: tuple[_Number, _Number, _Number] = _CLIP_MEAN
     image_std: tuple[_Positive, _Positive, _Positive] = _CLIP_DEVIATION
+    size: Size = msgspec.field(default_factory=Size)
     min_pixels: _Pixels | None = None
     max_pixels: _Pixels | None = None
 
@@ -219,6 +220,7 @@ class Pixtral(Preprocessing, kw_only=True):
 
     image_mean: tuple[_Number, _Number, _Number] = _CLIP_MEAN
     image_std: tuple[_Positive, _Positive, _Positive] = _CLIP_DEVIATION
+    size: Size = msgspec.field(default_factory=Size)
 
     def prepare(self, image: Image, shape: ImageShape) -> Prepared:
         token_size = shape.token_size

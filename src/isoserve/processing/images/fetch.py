@@ -143,9 +143,13 @@ class Fetcher:
             raise ImageError(
                 f"its host {brief(host)} has a private address, which needs --allowed-media-domains"
             )
+        # Each address gets a share of the time, so that one which never answers leaves some for the others.
+        seconds = max(0.001, deadline - time.monotonic())
         for address in addresses[:-1]:
             with suppress(OSError):
-                return socket.create_connection((address, port), max(0.001, deadline - time.monotonic()))
+                connection = socket.create_connection((address, port), seconds / len(addresses))
+                connection.settimeout(seconds)
+                return connection
         return socket.create_connection((addresses[-1], port), max(0.001, deadline - time.monotonic()))
 
 

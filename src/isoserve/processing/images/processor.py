@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from isoserve.bounds import brief
 from isoserve.config import Config
 from isoserve.errors import RequestError, SetupError, reading_model
 from isoserve.processing.images.decode import open_image, upright_rgb
-from isoserve.processing.images.families import PREPROCESSING, Prepared, Preprocessing
+from isoserve.processing.images.families import PREPROCESSING, Preprocessing, Size
 from isoserve.processing.images.fetch import Fetcher, ImageError
 from isoserve.processing.images.prompt import ImagePrompt, runs_of
 from isoserve.processing.tokenizer.base import BaseTokenizer, longest_text
@@ -27,6 +28,8 @@ logger = logging.getLogger("isoserve")
 # The most pixels that one prompt's images may have together: as they are sent, and once they are resized.
 MAX_SENT_PIXELS = 2**28
 MAX_PROMPT_PIXELS = 2**26
+# Many threads may wait for URLs, but only this many hold an image at its full size.
+_DECODERS = threading.Semaphore(2)
 _FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -40,7 +43,9 @@ def _read_settings(folder: Path) -> dict[str, Any] | None:
 def _with_options(settings: Preprocessing, options: Mapping[str, Any]) -> Preprocessing:
     """Return the settings with the values of `mm_processor_kwargs` in place of their own."""
     fields = msgspec.to_builtins(settings)
-    if "size" in options:
+    if "size" in options and "size" in fields:
+        if isinstance(size := options["size"], Mapping) and size.keys() - set(Size.__struct_fields__):
+            raise SetupError("The size in mm_processor_kwargs has only a shortest_edge and a longest_edge; correct it.")
         # Qwen's older fields would hide the new size.
         fields |= {"min_pixels": None, "max_pixels": None}
     return parse(fields | dict(options), type(settings), "value of mm_processor_kwargs", "correct it")
@@ -149,7 +154,9 @@ class ImageProcessor:
                     image = open_image(fetcher.fetch(source) if isinstance(source, str) else source)
                     if (sent_pixels := sent_pixels + image.width * image.height) > MAX_SENT_PIXELS:
                         raise ImageError(f"the prompt's images have more than {MAX_SENT_PIXELS} pixels")
-                    prepared: Prepared = settings.prepare(upright_rgb(image), self._vision.shape)
+                    with _DECODERS:
+                        prepared = settings.prepare(upright_rgb(image), self._vision.shape)
+                        del image
                     known[key] = prepared.text, [self._tower_input(tile, settings) for tile in prepared.tiles]
                 text, tiles = known[key]
                 num_tokens += sum(map(self._num_tokens, tiles))
@@ -202,6 +209,6 @@ class ImageProcessor:
 def _too_long(max_tokens: int) -> RequestError:
     return RequestError(
         f"This model's maximum context length is {max_tokens} tokens, and the prompt with its images has "
-        "more; send fewer images, or set a smaller size in mm_processor_kwargs.",
+        "more; send fewer images, or ask for fewer tokens in mm_processor_kwargs.",
         "messages",
     )

@@ -162,6 +162,8 @@ def _content_parts(content: Any) -> list[ContentPart]:
 
 def _refuse_media(names: Iterable[Any]) -> None:
     for name in names:
+        if name == "image_embeds":
+            raise RequestError("image_embeds isn't supported; send the image itself.", "messages")
         if isinstance(name, str) and (match := _MEDIA.fullmatch(name)):
             raise RequestError(
                 f"This server can't read that kind of input here; leave out the {match[1]}.", "messages"

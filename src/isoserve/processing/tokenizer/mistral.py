@@ -102,8 +102,7 @@ class MistralChat(ChatFormat):
         if (
             marker := tokenizer.token_of("[IMG]")
         ) is not None and self._encoder.instruct_tokenizer.image_encoder:
-            # mistral-common only places each image. `ImageProcessor` fetches it, resizes it and adds its
-            # tokens.
+            # mistral-common writes only a marker for each image, which `ImageProcessor` expands.
             self._encoder.instruct_tokenizer.image_encoder = lambda _: ImageEncoding([marker], np.empty(0))
         self._supports_thinking = getattr(self._encoder.instruct_tokenizer, "BEGIN_THINK", None) is not None
         self._version = int(self._encoder.instruct_tokenizer.tokenizer.version.value.removeprefix("v"))
