@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from isoserve.async_llm import AsyncLLM, AsyncLLMEngine
+    from isoserve.client.errors import EngineError
     from isoserve.distributed.worker_group import RankError
+    from isoserve.engine_args import AsyncEngineArgs, EngineArgs
     from isoserve.errors import RequestError, SetupError
     from isoserve.llm import LLM, TextPrompt, TokensPrompt
     from isoserve.lora.request import LoRARequest
@@ -23,9 +26,11 @@ if TYPE_CHECKING:
         ScoringRequestOutput,
     )
     from isoserve.pooling_params import PoolingParams
+    from isoserve.python_api.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from isoserve.sampling_params import (
         GuidedDecodingParams,
         RepetitionDetectionParams,
+        RequestOutputKind,
         SamplingParams,
         StructuredOutputsParams,
     )
@@ -34,11 +39,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
+    "EngineError",
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
@@ -49,6 +62,7 @@ __all__ = [
     "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "ScoringOutput",
     "ScoringRequestOutput",
@@ -69,7 +83,11 @@ def __getattr__(name: str) -> Any:
             "outputs",
             "pooling_params",
             "pooling_outputs",
+            "client.errors",
+            "python_api.beam_search",
             "llm",
+            "engine_args",
+            "async_llm",
             "distributed.worker_group",
         ):
             if value := getattr(import_module(f"isoserve.{module}"), name, None):

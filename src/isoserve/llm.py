@@ -5,13 +5,16 @@ import os
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from isoserve.bounds import check_integer
+from isoserve.client.job import Choice, Job
 from isoserve.config import Config, ServerConfig
 from isoserve.config.resolve import resolve
 from isoserve.errors import RequestError, SetupError, naming_prompt
@@ -32,7 +35,7 @@ from isoserve.llm_arguments import (
 from isoserve.llm_arguments import TextPrompt as TextPrompt
 from isoserve.llm_arguments import TokensPrompt as TokensPrompt
 from isoserve.lora.request import LoRARequest
-from isoserve.outputs import CompletionOutput, Logprob, RequestOutput
+from isoserve.outputs import RequestOutput
 from isoserve.pooling_outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -48,12 +51,18 @@ from isoserve.processing.model_text import ModelText
 from isoserve.processing.pooling import PoolingProcessor, values_of
 from isoserve.processing.processor import Processor, Prompt
 from isoserve.processing.repeats import Repeats
-from isoserve.processing.reply import Reply, logprob_entries
+from isoserve.processing.reply import Reply
 from isoserve.processing.tokenization_options import TokenizationOptions
 from isoserve.processing.tokenizer.loading import load_hf_tokenizer
-from isoserve.request import Logprobs, PoolingTask, Sampling
+from isoserve.python_api.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
+from isoserve.python_api.metrics import Metric, OfflineMetrics
+from isoserve.python_api.results import ResultWriter
+from isoserve.request import PoolingTask, Sampling, reply_fingerprint
 from isoserve.sampling_params import SamplingParams
+from isoserve.sleep_state import PauseMode, SleepState, check_pause_mode
 from isoserve.weights.lora import locate_adapter
+from isoserve.weights.updates.inputs import NamedArrays, from_folder, from_tensors
+from isoserve.worker_calls import model_executor, parse_reload, reload_folder
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -73,7 +82,7 @@ class ModelConfig:
 
 
 @contextmanager
-def _naming_keywords() -> Iterator[None]:
+def naming_keywords() -> Iterator[None]:
     """Make an error that names the flag `--max-model-len` name the keyword `max_model_len`."""
     try:
         yield
@@ -84,13 +93,17 @@ def _naming_keywords() -> Iterator[None]:
         raise
 
 
-@_naming_keywords()
+@naming_keywords()
 def offline_config(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> Config:
     """Resolve the keywords of `LLM`, some of whose defaults differ from the server's."""
-    # Scripts pass `disable_log_stats` to vLLM's class, and `LLM` logs no statistics either way.
-    given = {
-        name: value for name, value in flags.items() if value is not None and name != "disable_log_stats"
-    }
+    # Scripts pass these to vLLM's classes, and ours log neither statistics nor requests.
+    unused = ("disable_log_stats", "enable_log_requests")
+    given = {name: value for name, value in flags.items() if value is not None and name not in unused}
+    if given.get("distributed_executor_backend") == "external_launcher":
+        # A trainer starts one `LLM` in each of its processes. With one rank each, they needn't meet.
+        if given.get("tensor_parallel_size", 1) != 1:
+            raise SetupError("external_launcher needs tensor_parallel_size=1; for more ranks, use mp.")
+        del given["distributed_executor_backend"]
     # The watchdog's timeout is also the time that a GPU gets for a step.
     server_only = set(ServerConfig.__struct_fields__) - {"served_model_name", "watchdog_timeout"}
     if misplaced := sorted(given.keys() & server_only):
@@ -112,20 +125,26 @@ class LLM:
         self._config = offline_config(model, flags)
         if self._config.data_parallel_size > 1:
             raise SetupError("Only the server takes data_parallel_size; here, make one LLM in each process.")
-        with _naming_keywords():
+        with naming_keywords():
             text = ModelText(self._config)
             self._engine = Engine(self._config)
             self._processor = Processor(self._config, text, self._engine.info)
         self._engine_ids = itertools.count()
         self._request_ids = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._hf_tokenizer: Any = None
         self._sent_vocabulary = False
         # The digests of the last call's adapters. They stay loaded, as the next call may well want them.
         self._adapters: list[str] = []
+        self._sleep, self._metrics = SleepState(), OfflineMetrics(self._config, self._engine.info)
         self.llm_engine = SimpleNamespace(
-            model_config=ModelConfig.of(self._config, self._engine.info.max_model_len)
+            model_config=ModelConfig.of(self._config, self._engine.info.max_model_len),
+            model_executor=model_executor(weakref.proxy(self)),
         )
+
+    @classmethod
+    def from_engine_args(cls, engine_args: SimpleNamespace) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -220,7 +239,7 @@ class LLM:
         """Run each input through a model that pools. The task defaults to the model's first."""
         sources, replies = as_list(prompts), []
         options = input_options(truncate_prompt_tokens, tokenization_kwargs)
-        with _naming_keywords():
+        with naming_keywords():
             all_params = one_each("pooling_params", pooling_params, len(sources))
             for index, (source, params) in enumerate(zip(sources, all_params, strict=True)):
                 content, salt = unpack(source)
@@ -231,10 +250,11 @@ class LLM:
                     )
                 )
         adapters = self._adapters_for(lora_request, len(replies))
-        self._run_with_adapters([[reply] for reply in replies], adapters, use_tqdm)
+        jobs = [Job([reply], 1, None) for reply in replies]
+        self._run_with_adapters(jobs, adapters, use_tqdm)
         return [
-            self._pooled(PoolingRequestOutput, PoolingOutput(values_of(each).copy()), each)
-            for each in replies
+            self._pooled(PoolingRequestOutput, PoolingOutput(values_of(each).copy()), job, each)
+            for job, each in zip(jobs, replies, strict=True)
         ]
 
     def embed(
@@ -268,20 +288,21 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or each query against the document at its index."""
-        with _naming_keywords():
+        with naming_keywords():
             processor = PoolingProcessor(
                 self._processor, input_options(truncate_prompt_tokens, tokenization_kwargs)
             )
             scoring = processor.scoring(
                 as_list(data_1), as_list(data_2), checked_pooling_params(pooling_params)
             )
-        self._run_with_adapters([scoring.replies], self._adapters_for(lora_request, 1), use_tqdm)
+        job = Job(scoring.replies, 1, None)
+        self._run_with_adapters([job], self._adapters_for(lora_request, 1), use_tqdm)
         return [
-            self._pooled(ScoringRequestOutput, ScoringOutput(score), *pair)
+            self._pooled(ScoringRequestOutput, ScoringOutput(score), job, *pair)
             for score, pair in zip(scoring.scores(), scoring.pairs, strict=True)
         ]
 
-    def _pooled(self, kind: Callable[..., T], output: object, *replies: Reply) -> T:
+    def _pooled(self, kind: Callable[..., T], output: object, job: Job, *replies: Reply) -> T:
         size = self._processor.info.vocab_size
         return kind(
             request_id=str(next(self._request_ids)),
@@ -290,7 +311,7 @@ class LLM:
             prompt_token_ids=[token % size for reply in replies for token in reply.request.prompt],
             num_cached_tokens=sum(reply.cached_tokens for reply in replies),
             finished=True,
-            system_fingerprint=self._processor.fingerprint(replies[0].request.adapter),
+            system_fingerprint=job.fingerprint,
         )
 
     def get_tokenizer(self) -> Any:
@@ -312,7 +333,76 @@ class LLM:
         with self._lock:
             return self._engine.reset_prefix_cache(reset_running_requests)
 
-    @_naming_keywords()
+    def load_weights(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Replace some or all of the weights with numpy or torch tensors, named as in the checkpoint.
+
+        The tensors are copied. If one is bad, none is taken. The next request packs what has changed, so
+        a call for each tensor costs no more than one call for all of them.
+        """
+        self._update_weights(lambda: from_tensors(named_tensors))
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """Run `reload_weights`, the only method, on tensors or on a folder. `timeout` has no effect."""
+        if (reload := parse_reload(method, args, kwargs)).weights_iterator is not None:
+            self.load_weights(reload.weights_iterator)
+        else:
+            folder = reload_folder(reload, self._config, self._engine.info)
+            self._update_weights(lambda: from_folder(folder)[1])
+        return [None] * self.get_world_size()
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Give back the memory of the cache at level 1, and of the weights too at level 2.
+
+        It waits for a call on another thread to end, so `mode` makes no difference.
+        """
+        check_pause_mode(mode)
+        with self._lock:
+            self._sleep.sleep(level)
+            if level:
+                self._engine.release(weights=level == 2)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Return whether the engine is fully awake. Only then does it take its memory back."""
+        with self._lock, naming_keywords():
+            self._sleep.wake_up(tags)
+            if not self._sleep.asleep:
+                self._engine.restore()
+            return not self._sleep.asleep
+
+    def get_metrics(self) -> list[Metric]:
+        """The engine's metrics since the start, under the names that the server gives them."""
+        return self._metrics.read()
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Return each prompt's best `beam_width` continuations. `concurrency_limit` has no effect."""
+        sources = as_list(prompts)
+        adapters = self._adapters_for(lora_request, len(sources))
+        # The lock keeps one version of the weights for all the steps.
+        with self._lock, naming_keywords():
+            generate = partial(self.generate, use_tqdm=use_tqdm)
+            return beam_search(generate, self._processor, sources, params, adapters)
+
+    def _update_weights(self, arrays: Callable[[], NamedArrays]) -> None:
+        with self._lock, naming_keywords():
+            try:
+                self._engine.update_weights(arrays())
+            except SetupError as error:
+                raise RequestError(str(error), "named_tensors") from None
+
+    @naming_keywords()
     def _complete(
         self,
         sources: Sequence[Any],
@@ -363,8 +453,8 @@ class LLM:
                 replies = self._processor.replies(
                     prompt, params, sampling, own_priority, salt, variables=variables
                 )
-            planned.append((prompt, params, replies))
-        self._run_with_adapters([replies for _, _, replies in planned], adapters, show_progress)
+            planned.append((prompt, params, Job(replies, params.n, None)))
+        self._run_with_adapters([job for _, _, job in planned], adapters, show_progress)
         return [self._result(*plan, adapter) for plan, adapter in zip(planned, adapters, strict=True)]
 
     def _adapters_for(self, lora_request: Adapters, count: int) -> Sequence[LoRARequest | None]:
@@ -376,16 +466,21 @@ class LLM:
         return adapters
 
     def _run_with_adapters(
-        self, groups: Sequence[list[Reply]], adapters: Sequence[LoRARequest | None], show_progress: bool
+        self, jobs: Sequence[Job], adapters: Sequence[LoRARequest | None], show_progress: bool
     ) -> None:
-        """Run each group of replies under the adapter at its index."""
+        """Run each job under the adapter at its index."""
         with self._lock:
+            if self._sleep.asleep:
+                raise RequestError("The engine is asleep; call wake_up first.")
+            self._engine.restore()
             digests = self._load_adapters(os.fspath(each.lora_path) for each in adapters if each)
-            for replies, adapter in zip(groups, adapters, strict=True):
-                if adapter:
-                    for reply in replies:
-                        reply.use_adapter(digests[os.fspath(adapter.lora_path)])
-            self._run([reply for replies in groups for reply in replies], show_progress)
+            for job, adapter in zip(jobs, adapters, strict=True):
+                digest = digests[os.fspath(adapter.lora_path)] if adapter else None
+                job.fingerprint = reply_fingerprint(self._engine.info, digest)
+                if digest:
+                    for choice in job.choices:
+                        choice.reply.use_adapter(digest)
+            self._run([choice for job in jobs for choice in job.choices], show_progress)
 
     def _load_adapters(self, paths: Iterable[str]) -> dict[str, str]:
         """Load what each path holds now, unload the last call's adapters, and return each path's digest."""
@@ -401,24 +496,25 @@ class LLM:
                 self._engine.unload_adapter(self._adapters.pop(0))
         return digests
 
-    def _run(self, replies: list[Reply], show_progress: bool) -> None:
-        engine = self._engine
+    def _run(self, choices: list[Choice], show_progress: bool) -> None:
+        engine, replies = self._engine, [choice.reply for choice in choices]
         if not self._sent_vocabulary and any(reply.request.sampling.grammar for reply in replies):
             engine.set_vocabulary(self._processor.vocabulary())
             self._sent_vocabulary = True
-        running = {next(self._engine_ids): reply for reply in replies}
+        running = {next(self._engine_ids): choice for choice in choices}
         bar = _progress_bar(len(replies)) if show_progress else None
         start, tokens = time.monotonic(), 0
         try:
             if bar:
                 bar.start()
-            for request_id, reply in running.items():
+            for request_id, choice in running.items():
                 # One call is one group, so its prompts start in order and equal grammars are compiled once.
-                engine.add(reply.remainder(request_id, group=0))
+                engine.add(choice.reply.remainder(request_id, group=0))
             while running:
-                for output in engine.step().outputs:
-                    reply = running[output.id]
-                    reply.add(output)
+                step = engine.step()
+                self._metrics.apply_step(step, running)
+                for output in step.outputs:
+                    reply = running[output.id].reply
                     tokens += len(reply.request.prompt if output.pooled else output.token_ids)
                     if reply.finish_reason == "error":
                         raise RuntimeError(reply.error)
@@ -432,53 +528,17 @@ class LLM:
             # After an error or Ctrl-C, the next call starts clean.
             if running:
                 engine.clear()
+            self._metrics.record_idle(engine.stats())
             if bar:
                 bar.stop()
 
     def _result(
-        self, prompt: Prompt, params: SamplingParams, replies: list[Reply], adapter: LoRARequest | None
+        self, prompt: Prompt, params: SamplingParams, job: Job, adapter: LoRARequest | None
     ) -> RequestOutput:
         tokenizer = self._processor.tokenizer if params.detokenize else None
-
-        def as_dicts(positions: Sequence[Logprobs] | None) -> list[dict[int, Logprob]]:
-            return [
-                {
-                    token: Logprob(value, rank, tokenizer.label(token) if tokenizer else None)
-                    for token, value, rank in logprob_entries(position)
-                }
-                for position in positions or ()
-            ]
-
-        first = replies[0]
-        has_logprobs = first.request.sampling.logprobs is not None
-        outputs = [
-            CompletionOutput(
-                index=index,
-                text=reply.text,
-                token_ids=reply.token_ids,
-                cumulative_logprob=sum(position.values[0] for position in reply.logprobs)
-                if has_logprobs
-                else None,
-                logprobs=as_dicts(reply.logprobs) if has_logprobs else None,
-                finish_reason=reply.finish_reason,
-                stop_reason=reply.stop_reason,
-                seed=reply.request.sampling.seed,
-            )
-            for index, reply in enumerate(replies)
-        ]
-        return RequestOutput(
-            request_id=str(next(self._request_ids)),
-            prompt=prompt.text,
-            prompt_token_ids=prompt.token_ids,
-            prompt_logprobs=None
-            if params.prompt_logprobs is None
-            else [None, *as_dicts(first.prompt_logprobs)],
-            outputs=outputs,
-            finished=True,
-            num_cached_tokens=first.cached_tokens,
-            system_fingerprint=self._processor.fingerprint(first.request.adapter),
-            lora_request=adapter,
-        )
+        result = ResultWriter(str(next(self._request_ids)), prompt, job, tokenizer, adapter).whole()
+        job.close()
+        return result
 
 
 def _fields(

@@ -1,6 +1,7 @@
-"""What `LLM` returns."""
+"""What `LLM` and `AsyncLLM` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from isoserve.lora.request import LoRARequest
 
@@ -30,9 +31,30 @@ class CompletionOutput:
     seed: int
     # In a chat, the index of the earlier message that this reply nearly copies.
     repeats_message: int | None = None
+    lora_request: LoRARequest | None = None
+
+    # vLLM fills these in only for features that isoserve lacks.
+    routed_experts: ClassVar[None] = None
+    sampling_mask: ClassVar[None] = None
+    spec_decode_metrics: ClassVar[None] = None
+    weight_versions: ClassVar[None] = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass
+class RequestStateStats:
+    """When a request's work was done. Each `_ts` is on the monotonic clock, and 0 until it happens."""
+
+    num_generation_tokens: int = 0
+    # In seconds since 1970.
+    arrival_time: float = 0.0
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0
 
 
 @dataclass
@@ -48,3 +70,27 @@ class RequestOutput:
     num_cached_tokens: int
     system_fingerprint: str
     lora_request: LoRARequest | None = None
+    metrics: RequestStateStats | None = field(default=None, compare=False, repr=False)
+
+    # vLLM fills these in only for features that isoserve lacks.
+    encoder_prompt: ClassVar[None] = None
+    encoder_prompt_token_ids: ClassVar[None] = None
+    num_cache_creation_tokens: ClassVar[None] = None
+    prompt_token_id_logprobs: ClassVar[None] = None
+    kv_transfer_params: ClassVar[None] = None
+    ec_transfer_params: ClassVar[None] = None
+
+    def add(self, next_output: "RequestOutput", aggregate: bool) -> None:
+        """Merge a later result into this one. With `aggregate` its choices are deltas, and are appended."""
+        choices = {choice.index: choice for choice in self.outputs}
+        for later in next_output.outputs:
+            if aggregate and (earlier := choices.get(later.index)):
+                later = replace(
+                    later,
+                    text=earlier.text + later.text,
+                    token_ids=earlier.token_ids + later.token_ids,
+                    logprobs=None if later.logprobs is None else (earlier.logprobs or []) + later.logprobs,
+                )
+            choices[later.index] = later
+        self.outputs = [choices[index] for index in sorted(choices)]
+        self.finished, self.metrics = next_output.finished, next_output.metrics

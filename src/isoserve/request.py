@@ -204,3 +204,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     pooling: PoolingInfo | None = None
     # Where the model and any draft model were found, by their names. See `Config.folders`.
     folders: dict[str, bytes] = {}
+
+
+def reply_fingerprint(info: EngineInfo, adapter: str | None) -> str:
+    """Return the `system_fingerprint`: everything but the request that determines a reply."""
+    return f"{info.fingerprint}-lora-{adapter}" if adapter else info.fingerprint

@@ -1,6 +1,7 @@
 """A request's sampling parameters, and every check on them that needs no model."""
 
 import copy
+import enum
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -32,6 +33,17 @@ MAX_PATTERN_SIZE = 1024
 # The most token ids in one list. It is several times the size of any vocabulary.
 MAX_LISTED = 1_000_000
 MAX_SALT_LENGTH = 128
+
+
+class RequestOutputKind(enum.Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    # The whole reply so far.
+    CUMULATIVE = 0
+    # What is new since the last result.
+    DELTA = 1
+    # There is only one result, at the end.
+    FINAL_ONLY = 2
 
 
 class RepetitionDetectionParams(msgspec.Struct, frozen=True):
@@ -138,8 +150,12 @@ class SamplingParams(msgspec.Struct, kw_only=True, repr_omit_defaults=True):
     extra_args: dict[str, Any] | None = None
     # This field exists only so that it can be refused by name.
     logits_processors: Any = None
+    # Only `AsyncLLM` reads this.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise RequestError("output_kind must be a RequestOutputKind.", "output_kind")
         if self.logits_processors not in (None, []):
             raise RequestError("logits_processors is not supported; leave it out.", "logits_processors")
         if self.best_of not in (None, 1, self.n):

@@ -183,6 +183,8 @@ def random_engine(seed, rng, monkeypatch):
         adapters=SimpleNamespace(find=lambda digest: digest),
         ranks=None,
         backend=None,
+        pooler=None,
+        plan=None,
     )
     monkeypatch.setattr(engine_module, "build", lambda config: parts)
     return engine_module.Engine(Config(model="none"))

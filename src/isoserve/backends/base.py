@@ -160,6 +160,9 @@ class Backend(MatrixBackend[Stored], Protocol):
     def abort(self) -> None:
         """Fail a step that waits for other ranks, and all later ones. Any thread may call it."""
 
+    def release_unused(self) -> None:
+        """Give back the memory of dropped programs and matrices, and keep later matrices apart from these."""
+
     def capture_graphs(self, max_sequences: int) -> None:
         """Prepare the recorded programs for their common steps. Every rank calls it once all have loaded."""
 

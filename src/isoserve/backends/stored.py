@@ -39,6 +39,8 @@ class Array:
     values: NDArray[Any]
     # Whether the values are mapped from a file, so that a back end may drop their pages after reading.
     mapped: bool = False
+    # The checkpoint's name for the tensor, if the values are some of its rows, unchanged.
+    name: str | None = None
 
     def float32(self) -> NDArray[np.float32]:
         if self.dtype == "bfloat16":
@@ -50,7 +52,7 @@ class Array:
         return self.values.shape
 
     def rows(self, which: RowIndex) -> "Array":
-        return Array(self.dtype, self.values[which], self.mapped and isinstance(which, slice))
+        return Array(self.dtype, self.values[which], self.mapped and isinstance(which, slice), self.name)
 
     def to_float32(self) -> "Array":
         return Array("float32", self.float32())

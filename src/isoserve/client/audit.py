@@ -160,6 +160,12 @@ class Auditor:
             self._waiting.extendleft(reversed(self._running.values()))
             self._running.clear()
 
+    def skip_all(self) -> None:
+        """Gives up every audit, since the engine may be about to sleep or to get other weights."""
+        self.pause()
+        while self._waiting:
+            self._end(self._waiting.pop(), "skipped")
+
     def on_engine_lost(self) -> None:
         """An audit that was running may be what killed the engine, so none is tried again."""
         while self._running:

@@ -43,7 +43,10 @@ class Dispatcher:
 
     def admit(self, choices: list[Choice]) -> None:
         self.admitted.update(dict.fromkeys(choices, self._replicas[0]))
-        self._route(choices)
+        if any(choice.crash_count for choice in choices):
+            self.resume()
+        else:
+            self._route(choices)
 
     def remove(self, choices: list[Choice], reason: str) -> None:
         """Forgets choices that have ended, and aborts those that an engine still runs."""
@@ -58,6 +61,14 @@ class Dispatcher:
             self._end_quarantine()
         elif self._running_suspect in choices:
             self.resume()
+
+    def take_back(self) -> list[Choice]:
+        """Takes every choice out of the engines and forgets it, so that it can be admitted again later."""
+        choices = list(self.admitted)
+        self._withdraw(choices)
+        self.admitted.clear()
+        self._running_suspect = self._quarantined = self.quarantine_replica = None
+        return choices
 
     def record_progress(self, choice: Choice) -> None:
         """Notes that an engine has survived one more step of an unfinished choice."""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from isoserve.client.adapters import Adapter, Adapters
 from isoserve.client.audit import Audit, Auditor
 from isoserve.client.connection import EngineLauncher
+from isoserve.client.control import Control
 from isoserve.client.dispatcher import Dispatcher
 from isoserve.client.errors import EngineError, EngineUnavailableError
 from isoserve.client.job import Choice, Job
@@ -20,9 +21,10 @@ from isoserve.client.router import Router
 from isoserve.client.stats import NullStatLogger, StatLogger
 from isoserve.client.trace import Trace, with_logprobs
 from isoserve.config import Config
-from isoserve.engine.messages import AdapterLoaded, Reset, ResetDone, Result, SetVocabulary, Working
+from isoserve.engine.messages import AdapterLoaded, Reset, ResetDone, Result, SetVocabulary, Stepped, Working
 from isoserve.errors import RequestError, SetupError
-from isoserve.request import EngineInfo, Output, Stats, Step, Vocabulary
+from isoserve.request import EngineInfo, Output, Stats, Step, Vocabulary, reply_fingerprint
+from isoserve.sleep_state import PauseMode
 
 logger = logging.getLogger("isoserve")
 
@@ -30,12 +32,16 @@ logger = logging.getLogger("isoserve")
 _MAX_FAILED_STARTS = 3
 
 
-class EngineClient:
-    """The front end's interface to its engines, for the server and `run-batch`. `running_client` starts one.
+def _has_output(job: Job) -> bool:
+    return any(choice.first_output_at for choice in job.choices)
 
-    A caller submits a `Job`, reads the replies from the job as they grow, and then releases it. A job that
-    fails raises `RequestError` if it is itself at fault, and otherwise an `EngineError`. Use the client
-    from one event loop only.
+
+class EngineClient:
+    """The front end's interface to its engines, for the server, `run-batch` and `AsyncLLM`.
+
+    `running_client` starts one. A caller submits a `Job`, reads the replies from the job as they grow, and
+    then releases it. A job that fails raises `RequestError` if it is itself at fault, and otherwise an
+    `EngineError`. Use the client from one event loop only.
     """
 
     info: EngineInfo
@@ -61,6 +67,11 @@ class EngineClient:
             self._replicas, self._router, request_ids, lambda replica: self._auditors[replica].pause()
         )
         self._jobs: dict[Job, Adapter | None] = {}
+        self.control = Control(
+            self, self._replicas, lambda each: self._router.reset(each.index, each.info.pages)
+        )
+        # The jobs that wait for the end of a pause, a sleep or an update.
+        self._held: dict[Job, None] = {}
         self._vocabulary: SetVocabulary | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -108,12 +119,66 @@ class EngineClient:
             self.adapters.hold(adapter)
             for choice in job.choices:
                 choice.reply.use_adapter(adapter.digest)
-        # A job gets one step's worth of choices at a time, so a large `n` can't crowd others out.
-        self._admit(job, self._config.max_num_seqs * len(self._replicas))
+        job.fingerprint = reply_fingerprint(self.info, adapter.digest if adapter else None)
+        self._held[job] = None
+        if not self.control.holds_jobs:
+            self.start_held()
+
+    def start_held(self) -> None:
+        held, self._held = self._held, {}
+        for job in held:
+            # A job gets one step's worth of choices at a time, so a large `n` can't crowd others out.
+            self._admit(job, self._config.max_num_seqs * len(self._replicas))
+
+    def abort(self, job: Job) -> None:
+        """Ends a job's replies with the tokens that they have.
+
+        A job that still lacks its vectors or its prompt's logprobs has no such end, and fails.
+        """
+        unfinished = [choice for choice in job.choices if not choice.reply.finish_reason]
+        job.waiting.clear()
+        self._dispatcher.remove([each for each in unfinished if each in self._dispatcher.admitted], "abort")
+        for choice in unfinished:
+            request = choice.reply.request
+            if request.pooling or not (request.sampling.prompt_logprobs is None or choice.first_output_at):
+                job.fail(EngineUnavailableError("The request was aborted; send it again."))
+            choice.reply.abort()
+            job.advanced(choice, 0)
+
+    def hold(self, mode: PauseMode) -> None:
+        """Deals with the running jobs at the start of a pause. With `wait`, they go on."""
+        if mode == "abort":
+            for job in [job for job in self._jobs if job not in self._held or _has_output(job)]:
+                self.abort(job)
+        elif mode == "keep":
+            choices = self._dispatcher.take_back()
+            self._held = dict.fromkeys(choice.job for choice in choices) | self._held
+            for choice in reversed(choices):
+                choice.job.waiting.appendleft(choice)
+
+    def drained(self) -> bool:
+        """Returns whether the engines have no more to do. If so, it also ends their audits."""
+        if self._dispatcher.admitted:
+            return False
+        for auditor in self._auditors.values():
+            auditor.skip_all()
+        return True
+
+    def use_weights(self, fingerprint: str) -> None:
+        """Takes note of new weights. A job that was kept with outputs of the old ones is aborted."""
+        if fingerprint == self.info.fingerprint:
+            return
+        self.info = replace(self.info, fingerprint=fingerprint)
+        for job in self._held:
+            if _has_output(job):
+                self.abort(job)
+            else:
+                job.fingerprint = reply_fingerprint(self.info, job.choices[0].reply.request.adapter)
 
     def release(self, job: Job) -> None:
         """Aborts what is left of a job, and forgets it. The job needn't have been submitted."""
         adapter = self._jobs.pop(job, None)
+        self._held.pop(job, None)
         if job.unfinished:
             unfinished = [choice for choice in job.choices if choice in self._dispatcher.admitted]
             self._dispatcher.remove(unfinished, "error" if isinstance(job.error, EngineError) else "abort")
@@ -144,7 +209,9 @@ class EngineClient:
         choices = [job.waiting.popleft() for _ in range(min(count, len(job.waiting)))]
         if rate := self._config.server.audit_rate:
             for choice in choices:
-                choice.trace = Trace() if random.random() < rate else None
+                # A choice that was kept through a pause has outputs that a new trace would lack.
+                if not choice.first_output_at:
+                    choice.trace = Trace() if random.random() < rate else None
         self._dispatcher.admit(choices)
 
     def _on_result(self, replica: Replica, result: Result) -> None:
@@ -156,7 +223,7 @@ class EngineClient:
             if result.success:
                 self._router.reset(replica.index, replica.info.pages)
             replica.pending_resets.popleft().set_result(result.success)
-        else:
+        elif isinstance(result, Stepped):
             self._on_step(replica, result.step)
 
     def _on_step(self, replica: Replica, step: Step) -> None:
@@ -177,13 +244,7 @@ class EngineClient:
             choice.trace.add(output)
             if reply.request.sampling.logprobs is None:
                 output = replace(output, logprobs=None)
-        before = len(reply.token_ids)
-        reply.add(output)
-        gained = len(reply.token_ids) - before
-        replica.stats.record_output(choice, output, now)
-        if not choice.first_output_at:
-            choice.first_output_at, choice.queued_seconds = now, output.queued_seconds or 0.0
-        choice.last_output_at = now
+        gained = choice.add(output, now, replica.stats.record_output)
         # A reply that ends at a stop string is still in the engine, and so will be aborted there.
         if output.finish_reason:
             del replica.choices[output.id]
@@ -211,7 +272,7 @@ class EngineClient:
             logger.error("%s Starting another; requests will go on where they were.", await replica.ended())
             self._on_engine_lost(replica)
             self._dispatcher.resume()
-            await replica.restart(self.info, self._on_failed_start)
+            await replica.restart(lambda: self.info, self.control.folders_to_load, self._on_failed_start)
             logger.info("%s", replica.label("The new engine is ready."))
             self._on_engine_ready(replica)
             self._dispatcher.resume(replica)
@@ -224,6 +285,7 @@ class EngineClient:
         if self._vocabulary:
             replica.send(self._vocabulary)
         self.adapters.connect(replica)
+        self.control.on_engine_ready(replica)
         self._auditors[replica].on_step(Stats())
 
     def _on_engine_lost(self, replica: Replica) -> None:

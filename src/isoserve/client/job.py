@@ -11,6 +11,7 @@ from isoserve.client.trace import Trace
 from isoserve.errors import RequestError
 from isoserve.processing.packed_logprobs import PackedLogprobs
 from isoserve.processing.reply import Reply
+from isoserve.request import Output
 
 # Replies keep their logprobs until their request ends.
 MAX_LOGPROBS = 4_000_000
@@ -53,6 +54,16 @@ class Choice:
     # Set if the choice has been picked for an audit.
     trace: Trace | None = None
 
+    def add(self, output: Output, now: float, record: Callable[["Choice", Output, float], None]) -> int:
+        """Adds an output to the reply, and returns the tokens gained. `record` still sees the old times."""
+        before = len(self.reply.token_ids)
+        self.reply.add(output)
+        record(self, output, now)
+        if not self.first_output_at:
+            self.first_output_at, self.queued_seconds = now, output.queued_seconds or 0.0
+        self.last_output_at = now
+        return len(self.reply.token_ids) - before
+
 
 class Job:
     """The choices of one request: `n` for each of its prompts.
@@ -72,6 +83,8 @@ class Job:
         """Choices that haven't been given to the engine yet."""
         self.unfinished = len(self.choices)
         self.error: Exception | None = None
+        self.fingerprint = ""
+        """The replies' `system_fingerprint`. New weights change it, but only before the first output."""
         self._unanswered_prompts = {
             index: len(reply.request.prompt) for index, reply in enumerate(replies[::n])
         }
@@ -164,6 +177,11 @@ class Job:
                 self._changed[choice] = None
                 break
         return ends
+
+    async def any_change(self) -> None:
+        """Like `changes`, for a reader that then takes all that the replies have."""
+        await self.changes()
+        self._changed.clear()
 
     def close(self) -> None:
         """Breaks the cycles through `Choice.job`, so that memory is freed at once."""

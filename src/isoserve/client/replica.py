@@ -5,12 +5,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from isoserve.client.connection import BUSY_FACTOR, EngineConnection, EngineLauncher
 from isoserve.client.job import Choice
 from isoserve.client.stats import StatLogger
 from isoserve.config import Config
-from isoserve.engine.messages import AdapterLoaded, Command, Result
+from isoserve.engine.messages import AdapterLoaded, Change, Changed, Command, Result, UpdateWeights
 from isoserve.errors import SetupError
 from isoserve.request import EngineInfo
 
@@ -24,6 +25,12 @@ _SLOW_START_FACTOR = 4
 
 def _backoff_seconds(failures: int) -> float:
     return min(2.0 ** min(failures, 8) / 4, 30)
+
+
+def _give_up(answers: deque[asyncio.Future[Changed | None]], ended: asyncio.Future[str]) -> None:
+    for answer in answers:
+        if not answer.done():
+            answer.set_result(None)
 
 
 class Replica:
@@ -54,6 +61,7 @@ class Replica:
         self.choices: dict[int, Choice] = {}
         self.pending_resets: deque[asyncio.Future[bool]] = deque()
         self.pending_loads: deque[Callable[[AdapterLoaded | None], None]] = deque()
+        self._pending_changes: deque[asyncio.Future[Changed | None]] = deque()
 
     @property
     def healthy(self) -> bool:
@@ -73,9 +81,9 @@ class Replica:
         """Starts an engine. One that replaces another gets the first one's `folders`, and has a deadline."""
         self._connection, self.working, started_at = None, [], time.monotonic()
         try:
-            self._connection = await self._launcher.start(
-                self.index, lambda result: self._on_result(self, result), folders or {}
-            )
+            self._connection = await self._launcher.start(self.index, self._receive, folders or {})
+            self._pending_changes = deque()
+            self._connection.ended.add_done_callback(partial(_give_up, self._pending_changes))
             self._watchdog = asyncio.create_task(self._connection.watch(self._config, self._has_work))
             self.info = await self._connection.ready(self._start_deadline)
             self._start_deadline = self._start_deadline or max(
@@ -88,8 +96,16 @@ class Replica:
         except OSError as error:
             raise SetupError(self.label(f"The engine can't be started or reached ({error}).")) from error
 
-    async def restart(self, original: EngineInfo, on_failure: Callable[[], None]) -> None:
-        """Starts engines, with backoff, until one is ready that gives the same bits as `original`."""
+    async def restart(
+        self,
+        current: Callable[[], EngineInfo],
+        updates: Callable[[], list[bytes]],
+        on_failure: Callable[[], None],
+    ) -> None:
+        """Starts engines, with backoff, until one is ready that gives the `current` bits.
+
+        Each engine first loads the folders of `updates`. Both may change meanwhile, so they are functions.
+        """
         early = not self.has_finished_a_reply and time.monotonic() - self._ready_at < _EARLY_CRASH_SECONDS
         self._early_crashes = self._early_crashes + 1 if early else 0
         # The dispatcher needs three crashes to quarantine a request, so only later restarts are delayed.
@@ -100,10 +116,14 @@ class Replica:
             await asyncio.sleep(pause)
         while True:
             try:
-                await self.start(original.folders)
+                await self.start(current().folders)
+                for folder in updates():
+                    if not (answer := await self.change(UpdateWeights(folder))) or answer.error:
+                        reason = answer.error if answer else "The engine has stopped."
+                        raise SetupError(self.label(f"The updated weights can't be loaded again: {reason}"))
                 if (
-                    self.info.fingerprint == original.fingerprint
-                    and self.info.max_model_len >= original.max_model_len
+                    self.info.fingerprint == current().fingerprint
+                    and self.info.max_model_len >= current().max_model_len
                 ):
                     self.failed_starts = 0
                     return
@@ -125,9 +145,27 @@ class Replica:
         if self.serving and self._connection:
             self._connection.send(command)
 
+    def change(self, command: Change) -> asyncio.Future[Changed | None]:
+        """Sends a command, even before the engine serves. The answer is None if the engine dies."""
+        answer: asyncio.Future[Changed | None] = asyncio.get_running_loop().create_future()
+        if self._connection and not self._connection.ended.done():
+            self._pending_changes.append(answer)
+            self._connection.send(command)
+        else:
+            answer.set_result(None)
+        return answer
+
     def end(self, reason: str) -> None:
         if self._connection:
             self._connection.end(reason)
 
+    def _receive(self, result: Result) -> None:
+        if isinstance(result, Changed):
+            self.info = result.info
+            if not (answer := self._pending_changes.popleft()).cancelled():
+                answer.set_result(result)
+        else:
+            self._on_result(self, result)
+
     def _has_work(self) -> bool:
-        return bool(self.choices or self.pending_resets or self.pending_loads)
+        return bool(self.choices or self.pending_resets or self.pending_loads or self._pending_changes)

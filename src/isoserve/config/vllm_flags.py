@@ -36,7 +36,7 @@ def _flags(**names: str) -> dict[str, Any]:
 _NO_EFFECT: dict[str, Syntax] = _flags(
     switch="""enable_expert_parallel enable_eplb disable_custom_all_reduce disable_cascade_attn
         async_scheduling fully_sharded_loras disable_log_requests enable_reasoning
-        disable_async_output_proc""",
+        disable_async_output_proc enable_sleep_mode""",
     value="""optimization_level max_cudagraph_capture_size performance_mode attention_backend moe_backend
         all2all_backend dcp_comm_backend cp_kv_cache_interleave_size prefix_caching_hash_algo cpu_offload_gb
         api_server_count max_parallel_loading_workers safetensors_load_strategy model_impl swap_space
@@ -51,7 +51,7 @@ _RARE_NO_EFFECT: dict[str, Syntax] = {
         switch="""allow_deprecated_quantization use_fp64_gumbel enable_cumem_allocator
             enable_nccl_comm_suspend sleep_mode_offload_cudagraph enable_flashinfer_autotune numa_bind
             enable_mixed_moe_lora_format enable_moe_shared_loras fail_on_environ_validation
-            specialize_active_lora""",
+            specialize_active_lora enable_scale_out""",
         value="""renderer_num_workers safetensors_prefetch_num_threads safetensors_prefetch_block_size
             model_loader_extra_config pt_load_map_location ir_op_priority linear_backend additional_config
             offload_backend offload_group_size offload_num_in_group offload_prefetch_step""",
@@ -140,14 +140,13 @@ _REFUSED: dict[str, Refusal] = {
             reasoning_parser_plugin io_processor_plugin""",
     ),
     **_refuse("gRPC", switch="grpc"),
-    **_refuse("sleep mode", switch="enable_sleep_mode"),
     **_refuse("watermarks", value="watermark_config"),
     **_refuse("tracing", value="otlp_traces_endpoint"),
 }
 _RARE_REFUSED: dict[str, Refusal] = {
     **_refuse(
         "several machines need Ray",
-        switch="tokens_only enable_scale_out",
+        switch="tokens_only",
         value="node_rank=0 ec_transfer_config ec_manager_config",
     ),
     **_refuse(

@@ -24,11 +24,15 @@ from isoserve.distributed.handshake import local_host
 from isoserve.distributed.messages import (
     Attach,
     CaptureGraphs,
+    EndUpdate,
     Failed,
     Join,
+    LoadWeights,
     Needs,
+    NewTensor,
     Poison,
     ReadPages,
+    Release,
     Run,
     Sizes,
     Span,
@@ -41,6 +45,7 @@ from isoserve.errors import SetupError
 from isoserve.models.source import ModelSource
 from isoserve.request import RankInfo, Sampling
 from isoserve.weights.lora import LowRank
+from isoserve.weights.updates.inputs import NamedArrays
 
 if TYPE_CHECKING:
     from isoserve.distributed.ray_cluster import Cluster
@@ -190,6 +195,7 @@ class Executor:
         self.backend = backend = self._first.backend
         self.workers.lost.add_done_callback(lambda _: backend.abort())
         self._numbers = itertools.count()
+        self.programs: list[Program] = []
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -218,7 +224,7 @@ class Executor:
             return self._first.needs() + _checked(self.workers.gather())
 
     def load(self, sizes: Sizes) -> list[RankInfo]:
-        with self._starting():
+        with self._starting(), self._without_time_limit():
             self.workers.broadcast(sizes)
             infos = self._first.load(sizes)
             for rank, loaded in enumerate(_checked(self.workers.gather()), 1):
@@ -229,16 +235,57 @@ class Executor:
                         f"put the same files{gpus} on every node."
                     )
                 infos.append(loaded.info)
-        # Loading has no time limit, but every later message has one.
-        for channel in self.workers.channels:
-            channel.timeout = TIMEOUT.seconds
         self.digest = self._first.digest
         self.batch: Batch = _Batch(self._first.batch)
-        self.programs: list[Program] = [
+        self.programs = [
             _Program(own, i, self._first.cache_layouts[i], self.workers)
             for i, own in enumerate(self._first.programs)
         ]
         return infos
+
+    @contextmanager
+    def _without_time_limit(self) -> Iterator[None]:
+        """Loading has no time limit, but every later message has one."""
+        for channel in self.workers.channels:
+            channel.timeout = None
+        yield
+        for channel in self.workers.channels:
+            channel.timeout = TIMEOUT.seconds
+
+    def load_weights(self) -> None:
+        with self.workers.in_lockstep(), self._without_time_limit():
+            self.workers.broadcast(LoadWeights())
+            self._first.load_weights()
+            _checked(self.workers.gather())
+        self.digest = self._first.digest
+
+    def update_weights(self, arrays: NamedArrays) -> None:
+        """Sends each tensor on once rank 0 has accepted it, so only this machine needs the new weights."""
+
+        def forwarded() -> NamedArrays:
+            for name, array in arrays:
+                yield name, array
+                values = array.values
+                data = values.reshape(-1).view(np.uint8).data
+                with self.workers.in_lockstep():
+                    self.workers.broadcast(NewTensor(name, array.dtype, values.dtype.str, values.shape, data))
+
+        keep = False
+        try:
+            self._first.update_weights(forwarded())
+            keep = True
+        finally:
+            with self.workers.in_lockstep(), self._without_time_limit():
+                self.workers.broadcast(EndUpdate(keep))
+                # If a worker couldn't keep what rank 0 has kept, the ranks disagree, and so they end.
+                _checked(self.workers.gather())
+
+    def release(self, weights: bool) -> None:
+        self.programs = []
+        with self.workers.in_lockstep():
+            self.workers.broadcast(Release(weights))
+            self._first.release(weights)
+            _checked(self.workers.gather())
 
     def capture_graphs(self, max_sequences: int) -> None:
         with self._starting():

@@ -1,7 +1,7 @@
 """The messages between rank 0 and a worker, which travel as MessagePack.
 
-A start is `Join`, answered by `Needs`, and then `Sizes`, answered by `Loaded`. After that only `Attach` and
-`ReadPages` have answers. `Failed` may take the place of any answer.
+A start is `Join`, answered by `Needs`, and then `Sizes`, answered by `Loaded`. `Sizes` comes again after a
+`Release`. Each other message says whether it has an answer. `Failed` may take the place of any answer.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from isoserve.backends.base import StepSpan
+from isoserve.backends.stored import Dtype
 from isoserve.request import RankInfo
 
 
@@ -112,7 +113,7 @@ class Poison(msgspec.Struct, tag=True):
 
 
 class Attach(msgspec.Struct, tag=True):
-    """Gives a worker a LoRA adapter, under a number that spans then use."""
+    """Gives a worker a LoRA adapter, under a number that spans then use. It answers with `Attached`."""
 
     adapter: int
     # By module: the rank, and `a` and `b` in float32.
@@ -127,6 +128,37 @@ class Detach(msgspec.Struct, tag=True):
     """Frees an adapter that rank 0 has dropped."""
 
     adapter: int
+
+
+class NewTensor(msgspec.Struct, tag=True):
+    """One tensor of an update of the weights. `EndUpdate` follows the last one."""
+
+    name: str
+    dtype: Dtype
+    # The values as `Array` holds them: their numpy type, their shape and their bytes.
+    numpy_type: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+class EndUpdate(msgspec.Struct, tag=True):
+    """Says whether to keep the tensors since the last update. A worker answers with `Done`."""
+
+    keep: bool
+
+
+class LoadWeights(msgspec.Struct, tag=True):
+    """See `Rank.load_weights`. A worker answers with `Done`."""
+
+
+class Release(msgspec.Struct, tag=True):
+    """See `Rank.release`. A worker answers with `Done`."""
+
+    weights: bool
+
+
+class Done(msgspec.Struct, tag=True):
+    """A worker has done what it was asked."""
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -149,6 +181,11 @@ Message = (
     | Attach
     | Attached
     | Detach
+    | NewTensor
+    | EndUpdate
+    | LoadWeights
+    | Release
+    | Done
     | Failed
 )
 # The receiver knows from the order above which kind of message comes next.

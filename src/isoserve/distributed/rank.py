@@ -5,7 +5,7 @@ from typing import cast
 
 import msgspec
 
-from isoserve.backends.base import Adapter, Backend
+from isoserve.backends.base import Adapter, Backend, Program
 from isoserve.backends.cache_layout import CacheLayout
 from isoserve.backends.cpu.machine import total_memory
 from isoserve.backends.cpu.start import start_backend
@@ -18,6 +18,7 @@ from isoserve.errors import SetupError
 from isoserve.models.source import ModelSource
 from isoserve.request import RankInfo
 from isoserve.weights.lora import LowRank
+from isoserve.weights.updates.inputs import NamedArrays
 
 
 def find_sources(config: Config, *, fetch: bool = True) -> list[ModelSource]:
@@ -69,6 +70,7 @@ class Rank:
     ) -> None:
         shard = Shard(rank, config.tensor_parallel_size, config.decode_context_parallel_size)
         self._sources, self._local_world_size = sources, config.local_world_size
+        self.programs: list[Program] = []
         self.backend: Backend
         if config.device == "cuda":
             from isoserve.backends.cuda import start
@@ -105,11 +107,33 @@ class Rank:
             )
         ]
 
+    def load_weights(self) -> None:
+        """Puts on the device whatever weights aren't there, and sets `digest` and `partial_digest`."""
+        digests = []
+        for source in self._sources:
+            if not source.loaded:
+                self.backend.release_unused()
+            digests.append(source.load(self.backend))
+        self.digest = digests[0]
+        partial_digests = (source.partial_digest for source in self._sources)
+        self.partial_digest = " ".join([self.backend.arithmetic, *partial_digests])
+
+    def update_weights(self, arrays: NamedArrays) -> None:
+        """Takes all of these tensors or none. They apply after `release` and the next load."""
+        self._sources[0].update(arrays)
+
+    def release(self, weights: bool) -> None:
+        """Drops the programs with their caches, and perhaps the weights. `load` brings them back."""
+        self.programs = []
+        for source in self._sources if weights else ():
+            source.unload()
+        self.backend.release_unused()
+
     def load(self, sizes: Sizes) -> list[RankInfo]:
-        """Loads the weights, and sets `digest`, `partial_digest`, `programs` and `batch`."""
+        """Loads the weights, and sets `programs` and `batch`."""
         backend, sources = self.backend, self._sources
         try:
-            self.digest, *_ = [source.load(backend) for source in sources]
+            self.load_weights()
             self.programs = [
                 backend.record(
                     source.model.forward,
@@ -133,7 +157,6 @@ class Rank:
                 "The system refused to reserve memory; lower --kv-cache-memory-bytes, --max-model-len or "
                 "--max-num-seqs, or use a smaller model."
             ) from error
-        self.partial_digest = " ".join([backend.arithmetic, *(source.partial_digest for source in sources)])
         info = RankInfo(
             instruction_set=backend.instruction_set,
             threads=backend.threads,

@@ -1,6 +1,8 @@
 """The process of a rank other than 0. It runs each step that it is sent, and keeps no state but its cache."""
 
 import logging
+from collections import deque
+from contextlib import suppress
 
 import msgspec
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from isoserve.backends.base import Adapter
 from isoserve.backends.devices import resolved
 from isoserve.backends.links import CpuLink, GpuLink
+from isoserve.backends.stored import Array
 from isoserve.config import Config
 from isoserve.distributed.collectives import SharedMemory, join_process_group, join_store
 from isoserve.distributed.handshake import local_host
@@ -16,13 +19,20 @@ from isoserve.distributed.messages import (
     Attached,
     CaptureGraphs,
     Detach,
+    Done,
+    EndUpdate,
     Failed,
     Join,
     Loaded,
+    LoadWeights,
+    Message,
+    NewTensor,
     PageData,
     Poison,
     ReadPages,
+    Release,
     Run,
+    Sizes,
     WritePages,
     decode,
     encode,
@@ -34,6 +44,7 @@ from isoserve.ipc.child import run_as_child
 from isoserve.logs import start_logging
 from isoserve.request import Sampling
 from isoserve.weights.lora import LowRank
+from isoserve.weights.updates.inputs import NamedArrays
 
 logger = logging.getLogger("isoserve")
 # Rank 0 does the sampling.
@@ -55,9 +66,49 @@ def _start(channel: Channel) -> Rank:
         resolved(config)
     rank = Rank(config, find_sources(config), join.rank, link)
     channel.send(encode(rank.needs()[0]))
-    [info] = rank.load(decode(channel.receive()))
-    channel.send(encode(Loaded(info, rank.partial_digest)))
+    channel.send(encode(_load(rank, decode(channel.receive()))))
     return rank
+
+
+def _load(rank: Rank, sizes: Sizes) -> Loaded:
+    [info] = rank.load(sizes)
+    return Loaded(info, rank.partial_digest)
+
+
+class _UpdateWithdrawn(Exception):
+    """Rank 0 has refused one of an update's tensors."""
+
+
+def _new_tensors(channel: Channel, message: NewTensor | EndUpdate) -> NamedArrays:
+    while isinstance(message, NewTensor):
+        values = np.frombuffer(message.data, message.numpy_type).reshape(message.shape)
+        yield message.name, Array(message.dtype, values)
+        message = decode(channel.receive())
+    if not message.keep:
+        raise _UpdateWithdrawn
+
+
+def _change(channel: Channel, rank: Rank, message: Message) -> Loaded | Done | Failed:
+    """Applies a message that changes what the rank holds, and returns the answer."""
+    try:
+        match message:
+            case Sizes():
+                return _load(rank, message)
+            case LoadWeights():
+                rank.load_weights()
+            case Release(weights):
+                rank.release(weights)
+            case NewTensor() | EndUpdate():
+                tensors = _new_tensors(channel, message)
+                with suppress(_UpdateWithdrawn):
+                    try:
+                        rank.update_weights(tensors)
+                    finally:
+                        # After an error, the rest of the update is still in the channel.
+                        deque(tensors, maxlen=0)
+    except (SetupError, MemoryError) as error:
+        return Failed(str(error) or "There is too little memory for the weights.")
+    return Done()
 
 
 def _attach(rank: Rank, message: Attach) -> Adapter:
@@ -114,6 +165,9 @@ def _serve(channel: Channel, rank: Rank) -> None:
                 del message
             case Detach(number):
                 adapters.pop(number, None)
+            case message:
+                channel.send(encode(_change(channel, rank, message)))
+                batch, bound = rank.batch, {}
 
 
 def _main(channel: Channel) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from isoserve.backends.base import Adapter
@@ -21,13 +22,34 @@ class Adapters:
         self._config, self._attach, self._source = config, attach, source
         self._loaded: dict[str, Adapter] = {}
         self._load_counts: Counter[str] = Counter()
+        self._folders: dict[str, str] = {}
+        self._detached = False
 
     def find(self, digest: str) -> Adapter | None:
         return self._loaded.get(digest)
 
-    @reading_model()
     def load(self, folder: str) -> str:
         """Put the adapter on the device unless an equal one is there, and return its digest."""
+        digest = self._read(folder)
+        self._load_counts[digest] += 1
+        self._folders[digest] = folder
+        return digest
+
+    def detach(self) -> None:
+        """Take every adapter off the device, because the matrices that they belong to are about to go."""
+        self._loaded.clear()
+        self._detached = True
+
+    def attach_again(self) -> None:
+        """Read the detached adapters again. The requests for one whose files have changed are refused."""
+        self._detached = False
+        for digest, folder in self._folders.items():
+            with suppress(SetupError):
+                if digest not in self._loaded and (found := self._read(folder)) not in self._folders:
+                    del self._loaded[found]
+
+    @reading_model()
+    def _read(self, folder: str) -> str:
         if not self._config.enable_lora:
             raise SetupError("Adapters are off; start with --enable-lora.")
         try:
@@ -36,11 +58,10 @@ class Adapters:
             )
             # The model's fingerprint may not name the dtype that the factors are held in.
             digest = hashlib.sha256(f"{content} {self._source.dtype}".encode()).hexdigest()[: len(content)]
-            if digest not in self._loaded:
+            if digest not in self._loaded and not self._detached:
                 self._loaded[digest] = self._attach(factors)
         except MemoryError as error:
             raise SetupError("There is too little memory for this adapter; unload another.") from error
-        self._load_counts[digest] += 1
         return digest
 
     def unload(self, digest: str) -> None:
@@ -48,3 +69,4 @@ class Adapters:
         if self._load_counts[digest] <= 0:
             del self._load_counts[digest]
             self._loaded.pop(digest, None)
+            self._folders.pop(digest, None)

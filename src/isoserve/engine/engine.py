@@ -12,8 +12,9 @@ from isoserve.backends.base import NO_TOKEN, NOT_FINITE, LogprobsReport
 from isoserve.config import Config
 from isoserve.engine.scheduler import Scheduler
 from isoserve.engine.sequence import Sequence, Span
-from isoserve.engine.setup import build
+from isoserve.engine.setup import assemble, build
 from isoserve.request import Logprobs, Output, Request, Stats, Step, Vocabulary
+from isoserve.weights.updates.inputs import NamedArrays
 
 if TYPE_CHECKING:
     from isoserve.engine.grammar_manager import GrammarManager
@@ -40,6 +41,7 @@ class Engine:
         self.drafter, self._rows_per_read = parts.drafter, parts.rows_per_read
         self._adapters, self._pooler = parts.adapters, parts.pooler
         self.ranks, self.backend = parts.ranks, parts.backend
+        self._plan, self._released = parts.plan, False
         # The outputs of requests that failed before the model ran. The next step returns them.
         self._early_failures: list[Output] = []
         self._grammars: GrammarManager | None = None
@@ -75,6 +77,42 @@ class Engine:
     def unload_adapter(self, digest: str) -> None:
         """Undo one load. Requests that have already been added still finish with the adapter."""
         self._adapters.unload(digest)
+
+    def update_weights(self, arrays: NamedArrays) -> None:
+        """Take all of these tensors, or raise `SetupError` and take none. The engine must be idle.
+
+        Call `restore` before the next request. Many updates then cost one load.
+        """
+        self._plan.device.update_weights(arrays)
+        if not self._plan.sources[0].loaded:
+            self._adapters.detach()
+            if not self._released:
+                self.release(weights=False)
+
+    def release(self, weights: bool) -> None:
+        """Drop every request, and give back the memory of the cache and perhaps of the weights."""
+        if not self._released:
+            self._released, self.drafter, self.scheduler.disk_cache = True, None, None
+            del self.runner
+            self.clear()
+        if weights:
+            self._adapters.detach()
+        self._plan.device.release(weights)
+
+    def load_weights(self) -> None:
+        """Put the current weights on the device without allocating a cache, and update the fingerprint."""
+        self._plan.device.load_weights()
+        self.info = replace(self.info, fingerprint=self._plan.fingerprint)
+
+    def restore(self) -> None:
+        """Get ready for requests after `release` or `update_weights`. Otherwise this does nothing."""
+        if self._released:
+            # An interrupt may have left the programs of an earlier try.
+            self.release(weights=False)
+            parts = assemble(self._plan)
+            self._adapters.attach_again()
+            self.info, self.scheduler, self.drafter = parts.info, parts.scheduler, parts.drafter
+            self.runner, self._released = parts.runner, False
 
     def abort(self, id: int) -> None:
         self.scheduler.remove(id)

@@ -33,6 +33,33 @@ class SetVocabulary(msgspec.Struct, tag=True):
     vocabulary: Vocabulary
 
 
+class Sleep(msgspec.Struct, tag=True):
+    """Frees the cache, and perhaps the weights. The engine must be idle, and answers with `Changed`."""
+
+    weights: bool
+
+
+class WakeUp(msgspec.Struct, tag=True):
+    """Makes the engine ready for requests after `Sleep`. It answers with `Changed`."""
+
+
+class UpdateWeights(msgspec.Struct, tag=True):
+    """Loads the tensors in a checkpoint's folder. The engine must be idle, and answers with `Changed`."""
+
+    folder: bytes
+    # A sleeping engine gets no cache until it wakes.
+    asleep: bool = False
+
+
+class Changed(msgspec.Struct, tag=True, array_like=True):
+    """The engine as it is now. With an `error`, the engine has refused the command and is as it was."""
+
+    info: EngineInfo
+    error: str = ""
+    # The names of the tensors in the folder of `UpdateWeights`.
+    tensor_names: frozenset[str] = frozenset()
+
+
 class Ready(msgspec.Struct, tag=True, array_like=True):
     info: EngineInfo
 
@@ -77,8 +104,9 @@ class Heartbeat(msgspec.Struct, tag=True, array_like=True):
 
 
 # From the engine client.
-Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter | SetVocabulary
+Change = Sleep | WakeUp | UpdateWeights
+Command = Add | Abort | Reset | LoadAdapter | UnloadAdapter | SetVocabulary | Change
 # From a running engine.
-Result = Working | Stepped | ResetDone | AdapterLoaded
+Result = Working | Stepped | ResetDone | AdapterLoaded | Changed
 # All that the engine client can receive.
 Event = Ready | Failed | Heartbeat | Result

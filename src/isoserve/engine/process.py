@@ -13,6 +13,7 @@ from isoserve.engine.messages import (
     Abort,
     AdapterLoaded,
     Add,
+    Changed,
     Command,
     Failed,
     LoadAdapter,
@@ -21,11 +22,14 @@ from isoserve.engine.messages import (
     ResetDone,
     Result,
     SetVocabulary,
+    Sleep,
     Stepped,
     UnloadAdapter,
+    UpdateWeights,
+    WakeUp,
     Working,
 )
-from isoserve.errors import DeviceTimeoutError, SetupError
+from isoserve.errors import DeviceTimeoutError, SetupError, reading_model
 from isoserve.ipc.channel import Channel
 from isoserve.ipc.child import run_as_child
 from isoserve.logs import start_logging
@@ -94,7 +98,31 @@ def _apply(engine: "Engine", command: Command) -> Result | None:
             engine.unload_adapter(digest)
         case SetVocabulary(vocabulary):
             engine.set_vocabulary(vocabulary)
+        case Sleep(weights):
+            engine.release(weights)
+            return Changed(engine.info)
+        case WakeUp():
+            engine.restore()
+            return Changed(engine.info)
+        case UpdateWeights(folder, asleep):
+            return _update_weights(engine, os.fsdecode(folder), asleep)
     return None
+
+
+def _update_weights(engine: "Engine", folder: str, asleep: bool) -> Changed:
+    from isoserve.weights.updates.inputs import from_folder
+
+    try:
+        with reading_model():
+            names, arrays = from_folder(folder)
+            engine.update_weights(arrays)
+    except SetupError as error:
+        return Changed(engine.info, str(error).encode(errors="replace").decode())
+    if asleep:
+        engine.load_weights()
+    else:
+        engine.restore()
+    return Changed(engine.info, tensor_names=names)
 
 
 def _exit(reason: str) -> NoReturn:
@@ -122,7 +150,7 @@ def _main(channel: Channel) -> None:
         engine.ranks.workers.lost.add_done_callback(lambda lost: _exit(lost.result()))
     try:
         _serve(engine, channel)
-    except (RankError, DeviceTimeoutError) as error:
+    except (RankError, DeviceTimeoutError, SetupError) as error:
         # An orderly exit could wait for ever, for the lost rank or for the GPU.
         _exit(str(error))
 

@@ -44,6 +44,24 @@ class EngineParts:
     ranks: Executor | None
     backend: Backend
     pooler: PoolingModel | None
+    plan: "EnginePlan"
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    """What is decided at start. `assemble` makes the parts from it, again after a sleep or an update."""
+
+    config: Config
+    sources: Sequence[ModelSource]
+    device: Executor | Rank
+    scheduling: SchedulerConfig
+    sizes: Sizes
+    disk_folder: Path | None
+
+    @property
+    def fingerprint(self) -> str:
+        """The fingerprint of the weights that the device last loaded."""
+        return f"{self.device.backend.arithmetic}-{self.device.digest}"
 
 
 def _for_encoder(config: Config, length: int, efficient_step_tokens: int) -> Config:
@@ -150,12 +168,18 @@ def build(config: Config) -> EngineParts:
     device = ranks or Rank(config, sources)
     try:
         scheduling, sizes = plan_sizes(config, sources, device.needs())
-        infos = device.load(sizes)
-        device.capture_graphs(sizes.slots)
+        return assemble(EnginePlan(config, sources, device, scheduling, sizes, disk_folder))
     except BaseException:
         if ranks:
             ranks.close()
         raise
+
+
+def assemble(plan: EnginePlan) -> EngineParts:
+    """Load the weights that aren't on the device, allocate an empty cache, and make all that uses them."""
+    config, sources, device, sizes = plan.config, plan.sources, plan.device, plan.sizes
+    infos = device.load(sizes)
+    device.capture_graphs(sizes.slots)
     caches = [
         CacheManager(
             source.cache_layout, sizes.pages, sizes.rows, config.decode_context_parallel_size, sizes.states
@@ -174,7 +198,7 @@ def build(config: Config) -> EngineParts:
     elif config.speculation.method == "ngram" and not target.pooler:
         drafter = NgramDrafter(config.speculation)
     info = EngineInfo(
-        fingerprint=f"{backend.arithmetic}-{device.digest}",
+        fingerprint=plan.fingerprint,
         vocab_size=target.model.vocab_size,
         max_model_len=sizes.length,
         eos_token_ids=target.eos_token_ids,
@@ -192,15 +216,16 @@ def build(config: Config) -> EngineParts:
         pooling=target.pooler.info if target.pooler else None,
         folders={source.name: source.folder for source in sources},
     )
-    disk_cache = _disk_cache(config, disk_folder, info, runners[0]) if disk_folder else None
+    disk_cache = _disk_cache(config, plan.disk_folder, info, runners[0]) if plan.disk_folder else None
     return EngineParts(
         info,
-        Scheduler(scheduling, *caches, disk_cache=disk_cache),
+        Scheduler(plan.scheduling, *caches, disk_cache=disk_cache),
         runners[0],
         drafter,
         backend.rows_per_read(target.kernels),
         Adapters(config, device.attach, target),
-        ranks,
+        device if isinstance(device, Executor) else None,
         backend,
         target.pooler,
+        plan,
     )

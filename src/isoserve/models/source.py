@@ -20,13 +20,17 @@ from isoserve.models.encoder import Encoder
 from isoserve.models.pooling.model import PoolingModel
 from isoserve.models.pooling.settings import pooling_settings, split_architecture
 from isoserve.models.registry import build_model
-from isoserve.weights.loader import Loader
 from isoserve.weights.lora import LowRank
+from isoserve.weights.lora_targets import LoraTargets
 from isoserve.weights.memory_estimator import MemoryEstimator, NominalBackend
 from isoserve.weights.multimodal import text_config, text_name
 from isoserve.weights.readers.base import Tensors
+from isoserve.weights.readers.safetensors import Checkpoint
 from isoserve.weights.readers.select import choose_reader
 from isoserve.weights.readers.synthetic import RandomTensors
+from isoserve.weights.updates.inputs import NamedArrays
+from isoserve.weights.updates.repacking import PackedMatrices, RepackingLoader
+from isoserve.weights.updates.store import WeightStore
 
 # The format for each value of --quantization that can be applied to an unquantized checkpoint.
 _ON_LOAD: dict[str, Format] = {
@@ -126,6 +130,14 @@ class ModelSource:
         # This format's kernels do most of the work, so the CPU back end checks them at its start.
         self.kernels = _KERNELS.get(layout.code, "int4") if layout else self.format
 
+        self._store = (
+            WeightStore(self._tensors, self.dtype) if isinstance(self._tensors, Checkpoint) else None
+        )
+        self._packed, self._unloaded_model = PackedMatrices(), dict(vars(self.model))
+        self._shows_progress, self._loaded_digest = config.use_tqdm_on_load, ""
+        self.loaded = False
+        """Whether the model has its current weights on the device."""
+
     def estimate_memory(self, shard: Shard = ALONE) -> MemoryEstimator:
         """Count the model's parameters, and the most that one rank's weights can take on the CPU."""
         estimator = MemoryEstimator(NominalBackend(shard), self.format, self.dtype, self.scheme)
@@ -167,15 +179,41 @@ class ModelSource:
         The digest covers everything that decides the logits except the arithmetic. Only the first rank's
         is complete. Every rank also gets a `partial_digest`, which must be the same on all of them.
         """
+        if self.loaded:
+            return self._loaded_digest
+        self._tensors = self._store.tensors() if self._store else self._tensors.unread()
         tensors, fp8_cache = self._tensors, self.cache_layout.dtype == "fp8"
-        loader = Loader(
-            tensors, backend, self.format, dtype=self.dtype, scheme=self.scheme, fp8_cache=fp8_cache
+        loader = RepackingLoader(
+            tensors, backend, self.format, self.dtype, self.scheme, fp8_cache, packed=self._packed
         )
-        with tensors.loading(first_rank=backend.shard.rank == 0, progress_bar=self._config.use_tqdm_on_load):
+        with tensors.loading(first_rank=backend.shard.rank == 0, progress_bar=self._shows_progress):
             self.model.load(loader)
+        self._tied, self._shows_progress = loader.tied, False
         self._backend, self._lora_targets, self.weight_bytes = backend, loader.lora_targets, loader.bytes
         self.partial_digest = self._digest(tensors.partial_digest())
-        return self._digest(tensors.finish())
+        self._loaded_digest, self.loaded = self._digest(tensors.finish()), True
+        return self._loaded_digest
+
+    def update(self, arrays: NamedArrays) -> None:
+        """Replace some of the model's tensors, or none if one is bad. The next `load` applies them."""
+        if self.scheme or not self._store:
+            raise SetupError(
+                "Only a model that was loaded from unquantized safetensors can take new weights; "
+                "start from those, with --quantization if you want it."
+            )
+        if changed := self._store.update(arrays, self._tied):
+            self._packed.forget(changed)
+            self._reset_model()
+
+    def unload(self) -> None:
+        """Drop the weights from the device. The next `load` reads them again."""
+        self._packed.clear()
+        self._reset_model()
+
+    def _reset_model(self) -> None:
+        vars(self.model).clear()
+        vars(self.model).update(self._unloaded_model)
+        self._lora_targets, self.loaded = LoraTargets(), False
 
     def _digest(self, weights: str) -> str:
         """Any change to the text that is hashed here changes released fingerprints."""

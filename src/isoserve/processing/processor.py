@@ -69,10 +69,6 @@ class Processor:
             {},
         )
 
-    def fingerprint(self, adapter: str | None) -> str:
-        """Return the `system_fingerprint`: everything but the request that determines a reply."""
-        return f"{self.info.fingerprint}-lora-{adapter}" if adapter else self.info.fingerprint
-
     def require_generation(self) -> None:
         if pooling := self.info.pooling:
             raise RequestError(

@@ -106,6 +106,11 @@ class Reply:
         if self.finish_reason == "error":
             self.error, self.refused = output.error, output.refused
 
+    def abort(self) -> None:
+        """End the reply with the tokens that it has."""
+        self.finish_reason = "abort"
+        self.pieces.append(self._flush())
+
     def _add_token(self, token: int, finish_reason: str | None) -> None:
         self.token_ids.append(token)
         self.offsets.append(self._length)

@@ -17,6 +17,7 @@ from isoserve.errors import RequestError
 from isoserve.server.api import (
     chat,
     completions,
+    generate,
     lora,
     messages,
     pooling,
@@ -24,6 +25,7 @@ from isoserve.server.api import (
     scoring,
     status,
     tokenize,
+    training,
 )
 from isoserve.server.api.openapi import STREAM, TEXT, Operation, describe
 from isoserve.server.api.response_store import Deleted, ResponseStore
@@ -96,6 +98,8 @@ def _routes(service: Service) -> list[Route]:
         [messages.TokenCount], [messages.COUNT_BODY])
     add("POST /invocations", post(_invocation), "A chat if the body has messages, else a completion",
         [chat.ChatCompletion, completions.Completion, STREAM], [chat.BODY, completions.BODY])
+    add("POST /inference/v1/generate", post(generate.generate), "Continue token ids, and give token ids",
+        [generate.Generated, STREAM], [BodySpec([generate.GenerateBody])])
     add("POST /v1/embeddings", post(pooling.create_embeddings), "A vector for each input",
         [pooling.Embeddings], [BodySpec([pooling.EmbeddingBody])])
     add("POST /pooling", post(pooling.pool), "Any task of a model that pools",
@@ -129,6 +133,7 @@ def _routes(service: Service) -> list[Route]:
     if config.dev_mode:
         add("POST /reset_prefix_cache", info.reset_prefix_cache, "Empty the prefix cache",
             [status.Success], query=status.ResetQuery)
+        training.add_routes(service, add)
     if not config.disable_fastapi_docs:
         add("GET /openapi.json", openapi, "This description", [Json])
     # fmt: on

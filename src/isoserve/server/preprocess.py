@@ -37,6 +37,8 @@ _IN_SUBPROCESS = RenderBudget(in_subprocess=True)
 
 def is_simple(fields: Mapping[str, Any]) -> bool:
     """Whether a small body asks for little preprocessing. Its fields have not been validated yet."""
+    if isinstance(nested := fields.get("sampling_params"), dict) and not is_simple(nested):
+        return False
     n, bad_words = fields.get("n", 1), fields.get("bad_words", [])
     prompt = next((fields[name] for name in _PROMPT_FIELDS if name in fields), None)
     # A stored response can make a long conversation of a short body.

@@ -67,6 +67,7 @@ _FORMATS = frozenset(
 )
 SAMPLING = frozenset(SamplingParams.__struct_fields__).difference(
     ("detokenize", "guided_decoding", "flat_logprobs", "skip_reading_prefix_cache", "extra_args"),
+    ("output_kind",),
     _FORMATS,
     _REFUSED,
 )
@@ -210,6 +211,18 @@ def convert(fields: Mapping[str, Any], kind: type[T]) -> T:
             raise RequestError(str(error.__cause__), param or error.__cause__.param) from None
         place = f" at {path.replace('$.', '')}" if path else ""
         raise ApiError(400, "Bad Request", f"The body is not valid{place}: {text[:200]}.", param) from None
+
+
+async def read_small_body(request: Request, kind: type[T]) -> T:
+    """Reads a body that holds only names and paths, and so may be parsed on the event loop."""
+
+    def check_size(size: int) -> None:
+        if size > SMALL_BODY:
+            raise RequestError(f"This route's body may be at most {SMALL_BODY >> 10} KiB.")
+
+    fields = parse(await read_body(request, check_size))
+    check_fields(fields, kind)
+    return convert(fields, kind)
 
 
 def _names(kind: Any) -> list[str]:

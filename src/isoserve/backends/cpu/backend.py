@@ -141,6 +141,10 @@ class CpuBackend:
         if self._exchange:
             self._exchange.abort()
 
+    def release_unused(self) -> None:
+        # An arena is unmapped once the packer and all of its matrices have let go of it.
+        self._packer = replace(self._packer, arena=self._native.Arena())
+
     def capture_graphs(self, max_sequences: int) -> None:
         """A CPU program replays any step as it is."""
 

@@ -1,5 +1,6 @@
 """The `Backend` protocol on Triton's kernels."""
 
+import gc
 import logging
 import math
 import time
@@ -71,6 +72,7 @@ class CudaBackend:
         self._link: GpuLink = link or _NoCollectives()
         self._lora_rank, self._traffic, self._num_matrices = lora_rank, Traffic(), 0
         self._timeout = timeout
+        self._free_numbers: list[int] = []
         # In the order of recording, which is the same on every rank.
         self._programs: weakref.WeakValueDictionary[int, CudaProgram] = weakref.WeakValueDictionary()
 
@@ -105,12 +107,19 @@ class CudaBackend:
         if own:
             matrix = upload(self.device, own, format, dtype, widens)
             matrix.bias = None if bias is None else self.device.upload(sharded.own(bias))
-            matrix.gate, matrix.number = activation if gated else "", self._num_matrices
+            matrix.gate, matrix.number = activation if gated else "", self._next_number()
+            weakref.finalize(matrix, self._free_numbers.append, matrix.number)
             matrix.activation = "none" if gated else activation
             matrix.split_size = split_size(sum(sharded.sizes), sharded.inputs, matrix.code != "plain", gated)
-            self._num_matrices += 1
             sharded = replace(sharded, matrix=matrix)
         return sharded
+
+    def _next_number(self) -> int:
+        """An adapter has a record for each number, so a new matrix takes that of one which has been freed."""
+        if self._free_numbers:
+            return self._free_numbers.pop()
+        self._num_matrices += 1
+        return self._num_matrices - 1
 
     @allocating()
     def adapter(self, factors: Iterable[tuple[Linear, Array, Array]], dtype: Dtype) -> Adapter:
@@ -146,6 +155,13 @@ class CudaBackend:
         for program in list(self._programs.values()):
             program.abort()
         self._link.abort()
+
+    def release_unused(self) -> None:
+        # A program's operations refer to each other, so only the collector frees them.
+        gc.collect()
+        if self.device.is_gpu:
+            self.device.make_current()
+            torch.cuda.empty_cache()
 
     def capture_graphs(self, max_sequences: int) -> None:
         # The interpreter has no graphs to gain from, and would take minutes.

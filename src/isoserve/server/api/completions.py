@@ -81,10 +81,12 @@ def create_completion(
     return GenerationResponse(EventStream(service, plan), CompletionFormatter(service, plan))
 
 
-def parse_completion(service: Service, fields: Mapping[str, Any], header_id: str | None) -> GenerationRequest:
+def parse_completion(
+    service: Service, fields: Mapping[str, Any], header_id: str | None, id_prefix: str = "cmpl-"
+) -> GenerationRequest:
     body = protocol.convert(fields, CompletionBody)
     protocol.check_fields(fields, CompletionBody)
-    options = parse_options(service, body, "cmpl-", header_id)
+    options = parse_options(service, body, id_prefix, header_id)
     check_max_tokens(service, "max_tokens", body.max_tokens, least=0 if body.echo else 1)
     params, grammar_param = parse_sampling(
         service,

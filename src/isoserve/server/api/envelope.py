@@ -12,9 +12,9 @@ from isoserve.server.generation.events import Delta, TokenUsage
 from isoserve.server.generation.pieces import json_pieces
 from isoserve.server.generation.plan import Plan
 
-FinishReason = Annotated[str, protocol.listed("stop", "length", "repetition", "tool_calls")]
+FinishReason = Annotated[str, protocol.listed("stop", "length", "repetition", "tool_calls", "abort")]
 
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 class PromptTokensDetails(Struct):
@@ -103,12 +103,12 @@ class ChunkWriter:
 
     def end(self, usage: TokenUsage) -> Iterable[bytes]:
         if not self._options.include_usage:
-            return [_DONE]
+            return [DONE]
         chunk = Chunk(*self._head, [], usage=format_usage(usage), system_fingerprint=self._plan.fingerprint)
-        return [*sse.data_event(chunk), _DONE]
+        return [*sse.data_event(chunk), DONE]
 
     def error(self, error: ApiError) -> Iterable[bytes]:
-        return [b"data: " + error_body(error) + b"\n\n", _DONE]
+        return [b"data: " + error_body(error) + b"\n\n", DONE]
 
     def _usage_so_far(self, index: int, completion_tokens: int) -> Usage:
         prompt_tokens = len(self._plan.replies[index].request.prompt)

@@ -36,15 +36,7 @@ async def unload_adapter(service: Service, request: Request) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-def _check_size(size: int) -> None:
-    """Refuses a large body. These bodies hold only a name and a path, and are parsed on the event loop."""
-    if size > protocol.SMALL_BODY:
-        raise RequestError(f"This route's body may be at most {protocol.SMALL_BODY >> 10} KiB.")
-
-
 async def _read(service: Service, request: Request, kind: type[protocol.T]) -> protocol.T:
     if not service.config.enable_lora:
         raise RequestError("Adapters need a server started with --enable-lora.")
-    fields = protocol.parse(await protocol.read_body(request, _check_size))
-    protocol.check_fields(fields, kind)
-    return protocol.convert(fields, kind)
+    return await protocol.read_small_body(request, kind)

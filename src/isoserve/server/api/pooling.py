@@ -160,7 +160,7 @@ class PoolingResponse:
                     "created": int(time.time()),
                     "model": self._body.model or service.names[0],
                     "usage": Usage(self._tokens, self._tokens),
-                    "system_fingerprint": service.processor.fingerprint(adapter.digest if adapter else None),
+                    "system_fingerprint": job.fingerprint,
                 }
                 await writer.write(json_pieces(self._build(**arguments)))
                 await writer.flush(more_body=False)

@@ -82,14 +82,13 @@ class EventStream:
     async def running(self, receive: Receive) -> AsyncIterator[Job]:
         """Admits the request, compiles its grammars and submits it. Leaving aborts what has not finished."""
         service, plan, request = self.service, self.plan, self.plan.request
-        job = Job(plan.replies, request.params.n, request.options.stream_interval)
+        plan.job = job = Job(plan.replies, request.params.n, request.options.stream_interval)
         with service.queue.holding(job), service.queue.replies.holding(job, plan.size):
             try:
                 await service.grammars.prepare(plan.replies, request.grammar_param, receive)
                 # The name is looked up again, since it may have moved to another adapter meanwhile.
                 adapter = service.check_model(request.body)
                 service.client.submit(job, adapter)
-                plan.fingerprint = service.processor.fingerprint(adapter.digest if adapter else None)
                 yield job
             finally:
                 service.client.release(job)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from isoserve.client.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS
+from isoserve.client.job import MAX_LOGPROBS, TOO_MANY_LOGPROBS, Job
 from isoserve.errors import RequestError, naming_prompt
 from isoserve.processing.parsers.reply_parser import OutputFormat
 from isoserve.processing.processor import Prompt
@@ -45,8 +45,13 @@ class Plan:
     output_format: OutputFormat | None
     prompt_tokens: int
     size: ReplySize
-    # The reply's `system_fingerprint`. It depends on the adapter, so it is set when the plan is submitted.
-    fingerprint: str = ""
+    # It is set when the plan runs.
+    job: Job | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """The reply's `system_fingerprint`, which is known once the job has been submitted."""
+        return self.job.fingerprint if self.job else ""
 
 
 def make_plan(service: Service, request: GenerationRequest, budget: RenderBudget) -> Plan:

@@ -85,6 +85,10 @@ class Tensors(ABC):
         """Enclose the loading of a model. Only the first rank shows progress and hashes every byte."""
         return nullcontext()
 
+    def unread(self) -> "Tensors":
+        """Return the same tensors with none of them read yet, for loading the model again."""
+        return self
+
     def partial_digest(self) -> str:
         """Return a cheap digest of the tensors read, which ranks compare to check that they agree."""
         return ""

@@ -1,5 +1,6 @@
 """Reads safetensors files. Each tensor is memory-mapped by itself, so a load needs little extra memory."""
 
+import copy
 import glob
 import math
 import mmap
@@ -131,6 +132,8 @@ class Checkpoint(Tensors):
 
     def __init__(self, folder: Path, files: Sequence[str] = (), rename: Rename = str) -> None:
         self.entries: dict[str, Entry] = {}
+        # The stored names of the tensors that the model ignores.
+        self.unused_names: set[str] = set()
         for file in files or weight_files(folder):
             if not (folder / file).exists():
                 raise SetupError(
@@ -140,14 +143,25 @@ class Checkpoint(Tensors):
             for entry in _read_header(folder / file):
                 # Old checkpoints store RoPE's frequencies, which follow from the config.
                 if ".rotary_emb." in entry.name or (name := rename(entry.name)) is None:
+                    self.unused_names.add(entry.name)
                     continue
                 if name in self.entries:
                     raise SetupError(f"{folder} holds {entry.name!r} twice; download the model again.")
                 self.entries[name] = entry
+        self._start_reading()
+
+    def _start_reading(self) -> None:
         self._unread = set(self.entries)
         self._digest, self._partial_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._hashes_every_byte = True
         self._report_progress: Callable[[int], None] | None = None
+
+    def unread(self, entries: dict[str, Entry] | None = None) -> "Checkpoint":
+        """`entries` take the place of this checkpoint's, if they are given."""
+        other = copy.copy(self)
+        other.entries = dict(self.entries if entries is None else entries)
+        other._start_reading()
+        return other
 
     @contextmanager
     def loading(self, *, first_rank: bool, progress_bar: bool) -> Iterator[None]:
@@ -172,8 +186,8 @@ class Checkpoint(Tensors):
         return self.entries[name]
 
     def read(self, name: str, *shape: int) -> Array:
-        values = self.raw(name, tuple(_DTYPES), *shape)
-        return Array(_DTYPES[self.entries[name].dtype], values, mapped=True)
+        values, entry = self.raw(name, tuple(_DTYPES), *shape), self.entries[name]
+        return Array(_DTYPES[entry.dtype], values, mapped=True, name=entry.name)
 
     def read_matrix(self, module: str, outputs: int, inputs: int, scheme: "Scheme | None") -> Stored:
         if scheme and (quantized := scheme.read(self, module, outputs, inputs)):

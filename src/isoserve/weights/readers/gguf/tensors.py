@@ -101,6 +101,9 @@ class GgufTensors(Tensors):
         with progress(total, progress_bar) if first_rank else nullcontext() as self._report_progress:
             yield
 
+    def unread(self) -> "GgufTensors":
+        return GgufTensors(self._header, self._file)
+
     def __contains__(self, name: str) -> bool:
         # Experts are always read one by one, so a name without a suffix is never a stack of them.
         return name.endswith((".weight", ".bias")) and self._names.find(name) is not None

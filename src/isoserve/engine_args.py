@@ -1,0 +1,33 @@
+"""The keywords of `LLM` and `AsyncLLM` as one object, which is how some libraries pass them to vLLM."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from isoserve.config.flags import SUPPORTED
+from isoserve.distributed.rank import find_sources
+from isoserve.engine.kv_cache.sizing import context_length
+from isoserve.llm import ModelConfig, offline_config
+
+
+class EngineArgs(SimpleNamespace):
+    """The arguments of `LLM`, as attributes. One that wasn't given reads as None, which means its default."""
+
+    def __init__(self, model: str, **flags: Any) -> None:
+        super().__init__(model=model, **flags)
+
+    def __getattr__(self, name: str) -> None:
+        if name not in SUPPORTED:
+            raise AttributeError(f"isoserve's {type(self).__name__} has no {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,), vars(self)
+
+    def create_model_config(self) -> ModelConfig:
+        """Checks the arguments and reads the model's config, but not its weights."""
+        config = offline_config(self.model, vars(self))
+        limit = find_sources(config, fetch=False)[0].model.max_length
+        return ModelConfig.of(config, context_length(config, limit))
+
+
+class AsyncEngineArgs(EngineArgs):
+    """The arguments of `AsyncLLM`, as attributes."""

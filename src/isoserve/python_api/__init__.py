@@ -1,0 +1,1 @@
+"""The parts that `LLM` and `AsyncLLM` are made of."""
