@@ -1,6 +1,7 @@
 """Generation and pooling for asyncio programs, on the engine client that the server uses."""
 
 import asyncio
+import logging
 import os
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -32,6 +33,8 @@ from isoserve.sampling_params import RequestOutputKind, SamplingParams
 from isoserve.sleep_state import PauseMode
 from isoserve.worker_calls import parse_reload, reload_folder
 
+logger = logging.getLogger("isoserve")
+
 
 class AsyncLLM:
     """Runs a model in child processes and streams its replies, like vLLM's class of the same name.
@@ -62,7 +65,7 @@ class AsyncLLM:
     ) -> Self:
         """Start an engine. `start_engine_loop` and `usage_context` have no effect."""
         if stat_loggers:
-            raise RequestError("stat_loggers isn't supported; read each result's metrics.", "stat_loggers")
+            logger.warning("Ignoring stat_loggers, which isoserve doesn't call; read each result's metrics.")
         return cls(**vars(engine_args))
 
     async def generate(

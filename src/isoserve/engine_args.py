@@ -22,6 +22,19 @@ class EngineArgs(SimpleNamespace):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model,), vars(self)
 
+    def create_engine_config(self, usage_context: object = None) -> SimpleNamespace:
+        """Returns the few resolved settings by which Ray Data sizes its queues."""
+        config = offline_config(self.model, vars(self))
+        return SimpleNamespace(
+            model_config=self.create_model_config(),
+            scheduler_config=SimpleNamespace(max_num_seqs=config.max_num_seqs),
+            parallel_config=SimpleNamespace(
+                tensor_parallel_size=config.tensor_parallel_size,
+                data_parallel_size=config.data_parallel_size,
+                pipeline_parallel_size=1,
+            ),
+        )
+
     def create_model_config(self) -> ModelConfig:
         """Checks the arguments and reads the model's config, but not its weights."""
         config = offline_config(self.model, vars(self))

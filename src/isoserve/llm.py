@@ -140,6 +140,8 @@ class LLM:
         self.llm_engine = SimpleNamespace(
             model_config=ModelConfig.of(self._config, self._engine.info.max_model_len),
             model_executor=model_executor(weakref.proxy(self)),
+            # Trainers call this after an update. No cache outlives the weights that filled it.
+            reset_encoder_cache=lambda: None,
         )
 
     @classmethod

@@ -46,9 +46,16 @@ def reload_folder(reload: Reload, config: Config, info: EngineInfo) -> str:
 
 
 def model_executor(llm: Any) -> SimpleNamespace:
-    """Return an object with `driver_worker.model_runner.model.load_weights`, which TRL calls.
+    """Return an object with the `driver_worker.model_runner` through which TRL sends an `LLM` its weights.
 
     `llm` should be a weak proxy, so that dropping the `LLM` frees its memory at once.
     """
-    model = SimpleNamespace(load_weights=lambda weights: llm.load_weights(weights))
-    return SimpleNamespace(driver_worker=SimpleNamespace(model_runner=SimpleNamespace(model=model)))
+
+    def load_weights(weights: Any) -> None:
+        llm.load_weights(weights)
+
+    def reload_weights(*args: Any, **kwargs: Any) -> None:
+        llm.collective_rpc("reload_weights", args=args, kwargs=kwargs)
+
+    runner = SimpleNamespace(model=SimpleNamespace(load_weights=load_weights), reload_weights=reload_weights)
+    return SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))

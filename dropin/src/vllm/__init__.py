@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from isoserve import (
         LLM,
+        AsyncEngineArgs,
+        AsyncLLM,
+        AsyncLLMEngine,
         ClassificationOutput,
         ClassificationRequestOutput,
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
+        EngineArgs,
         PoolingOutput,
         PoolingParams,
         PoolingRequestOutput,
@@ -22,12 +26,14 @@ if TYPE_CHECKING:
         TextPrompt,
         TokensPrompt,
     )
-    from vllm.engine.arg_utils import EngineArgs
 
 __version__ = "0.32.0+isoserve"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
@@ -52,4 +58,4 @@ def __getattr__(name: str) -> Any:
         if name.isidentifier() and find_spec(f"vllm.{name}"):
             return import_module(f"vllm.{name}")
         raise AttributeError(f"isoserve's vllm package has no {name!r}")
-    return getattr(import_module("vllm.engine.arg_utils" if name == "EngineArgs" else "isoserve"), name)
+    return getattr(import_module("isoserve"), name)

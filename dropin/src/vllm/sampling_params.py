@@ -1,3 +1,17 @@
-from isoserve import GuidedDecodingParams, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+from isoserve import (
+    BeamSearchParams,
+    GuidedDecodingParams,
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
-__all__ = ["GuidedDecodingParams", "RepetitionDetectionParams", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "BeamSearchParams",
+    "GuidedDecodingParams",
+    "RepetitionDetectionParams",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]

@@ -1,1 +1,5 @@
 """Adapters."""
+
+from vllm.lora import request
+
+__all__ = ["request"]

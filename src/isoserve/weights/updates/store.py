@@ -97,7 +97,9 @@ class WeightStore:
         own = self._model_names.get(name)
         if (own or name) in tied:
             return [each for each in tied if each in self._original]
-        if own is None and name not in self._checkpoint.unused_names:
+        # A trainer may send RoPE's frequencies, which follow from the config.
+        is_unused = name in self._checkpoint.unused_names or name.endswith(".rotary_emb.inv_freq")
+        if own is None and not is_unused:
             raise SetupError(
                 f"The checkpoint has no tensor named {name!r:.200}; use its names, "
                 f"such as {min(self._model_names)!r}."

@@ -1,5 +1,10 @@
 import socket
 
+from vllm._missing import missing
+
+# Libraries use this address only to set up NCCL between a trainer and vLLM.
+get_ip = missing(f"{__name__}.get_ip")
+
 
 def get_open_port() -> int:
     """A port that is free at this moment."""

@@ -1,0 +1,3 @@
+from isoserve import AsyncLLMEngine
+
+__all__ = ["AsyncLLMEngine"]

@@ -1,0 +1,1 @@
+"""The homes of some classes since vLLM replaced its first engine."""

@@ -1,0 +1,3 @@
+from isoserve import AsyncLLM
+
+__all__ = ["AsyncLLM"]

@@ -1,0 +1,3 @@
+from vllm._missing import missing
+
+RayPrometheusStatLogger = missing(f"{__name__}.RayPrometheusStatLogger")
