@@ -23,8 +23,11 @@ def vllm(monkeypatch):
 
 def test_the_names_are_isoserves(vllm):
     homes = {
-        "vllm": "LLM SamplingParams TokensPrompt TextPrompt RequestOutput CompletionOutput",
+        "vllm": "LLM SamplingParams TokensPrompt TextPrompt RequestOutput CompletionOutput AsyncLLM",
         "vllm.lora.request": "LoRARequest",
+        "vllm.engine.arg_utils": "EngineArgs AsyncEngineArgs",
+        "vllm.engine.async_llm_engine": "AsyncLLMEngine",
+        "vllm.v1.engine.async_llm": "AsyncLLM",
         "vllm.sampling_params": "SamplingParams StructuredOutputsParams GuidedDecodingParams",
     }
     for module in pkgutil.walk_packages(vllm.__path__, "vllm."):
@@ -32,8 +35,27 @@ def test_the_names_are_isoserves(vllm):
     for module, names in homes.items():
         for name in names.split():
             assert getattr(import_module(module), name) is getattr(isoserve, name)
-    with pytest.raises(ImportError, match="AsyncLLMEngine"):
-        from vllm import AsyncLLMEngine  # noqa: F401
+    with pytest.raises(ImportError, match="ModelRegistry"):
+        from vllm import ModelRegistry  # noqa: F401
+
+
+def test_what_trl_imports_fails_only_when_it_is_used(vllm):
+    from vllm.distributed.weight_transfer.nccl_common import trainer_init
+    from vllm.utils.network_utils import get_ip, get_open_port
+
+    assert get_open_port()
+    for name, function in {"nccl_common.trainer_init": trainer_init, "get_ip": get_ip}.items():
+        with pytest.raises(NotImplementedError, match=f"isoserve's, which has no vllm.*{name}"):
+            function()
+
+
+def test_the_keywords_that_trl_passes(vllm, odd_model):
+    flags = {"distributed_executor_backend": "external_launcher", "enable_sleep_mode": True}
+    args = vllm.EngineArgs(odd_model, skip_tokenizer_init=True, max_num_seqs=3, **flags)
+    assert args.create_engine_config().scheduler_config.max_num_seqs == 3 and args.dtype is None
+    assert vllm.LLM.from_engine_args(args).get_world_size() == 1
+    with pytest.raises(isoserve.SetupError, match="needs tensor_parallel_size=1"):
+        vllm.LLM(odd_model, tensor_parallel_size=2, **flags)
 
 
 def test_what_an_evaluation_harness_calls(vllm, tiny_model):

@@ -15,13 +15,18 @@ from support.harness import HELLO, KEY
 
 _PATHS = {
     "GET": """/v1/responses/{id} /v1/models /v1/models/{id} /health /ping /version /metrics /openapi.json
-        /tokenizer_info""",
+        /tokenizer_info /is_paused /is_sleeping /weight_info /get_world_size""",
     "POST": """/v1/chat/completions /v1/completions /invocations /v1/responses /v1/responses/{id}/cancel
         /v1/messages /v1/messages/count_tokens /tokenize /detokenize /ping /v1/load_lora_adapter
-        /v1/unload_lora_adapter /reset_prefix_cache""",
+        /v1/unload_lora_adapter /reset_prefix_cache /inference/v1/generate /resume /wake_up
+        /init_weight_transfer_engine /finish_weight_update /update_weight_version""",
     "DELETE": "/v1/responses/{id}",
 }
 OPERATIONS = [f"{method} {path}" for method, paths in _PATHS.items() for path in paths.split()]
+# These would hold the requests of later tests, or read any folder on this machine.
+NOT_FUZZED = {
+    f"POST /{name}" for name in ("pause", "sleep", "start_weight_update", "update_weights", "collective_rpc")
+}
 GOOD = {
     "/v1/completions": {"prompt": "a", "max_tokens": 1},
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 1, "logprobs": True},
@@ -44,7 +49,7 @@ def description(everything):
 def test_the_description_is_valid_and_has_every_route(description):
     schemathesis.openapi.from_dict(description).validate()
     listed = {f"{method.upper()} {path}" for path, each in description["paths"].items() for method in each}
-    assert listed == set(OPERATIONS)
+    assert listed == {*OPERATIONS, *NOT_FUZZED}
 
 
 def test_the_description_says_which_routes_need_a_key(everything, description):
