@@ -12,7 +12,7 @@ import psutil
 
 from isoserve import LLM, SamplingParams
 from isoserve.engine.engine import Engine
-from isoserve.llm import offline_config
+from isoserve.python_api.keywords import offline_config
 from isoserve.weights.updates.inputs import from_folder
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

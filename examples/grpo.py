@@ -24,10 +24,11 @@ PROMPTS = ["The year was", "It costs about", "Chapter", "The answer is", "Call m
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=12)
-parser.add_argument("--tokens", type=int, default=32, help="the most tokens in a rollout")
+parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("--tokens", type=int, default=16, help="the most tokens in a rollout")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--max-num-seqs", type=int, help="replaces the value that TRL gives the engine")
+parser.add_argument("--dtype", help="the engine's; by default the checkpoint's bfloat16")
 parser.add_argument("--sleep", action="store_true", help="free the engine's memory between rollouts")
 parser.add_argument("--no-vllm", action="store_true")
 options = parser.parse_args()
@@ -61,12 +62,12 @@ config = GRPOConfig(
 )
 dataset = Dataset.from_dict({"prompt": PROMPTS})
 make_trainer = partial(GRPOTrainer, options.model, digits, config, dataset)
-if options.max_num_seqs:
+if changes := {name: value for name in ("max_num_seqs", "dtype") if (value := getattr(options, name))}:
     from vllm import LLM
 
-    # TRL derives this setting from its batch size, and has no option for it.
+    # TRL has no options for these two settings.
     def engine(**flags):
-        return LLM(**flags | {"max_num_seqs": options.max_num_seqs})
+        return LLM(**flags | changes)
 
     with mock.patch("trl.generation.vllm_generation.LLM", engine):
         trainer = make_trainer()
@@ -91,7 +92,7 @@ print("rewards:", *(f"{entry['reward']:.2f}" for entry in steps))
 if config.use_vllm:
     gap = "sampling/sampling_logp_difference"
     mean, largest = statistics.mean(e[f"{gap}/mean"] for e in steps), max(e[f"{gap}/max"] for e in steps)
-    print(f"gap between the trainer's logprobs and the engine's: mean {mean:.4f}, largest {largest:.3f}")
+    print(f"gap between the trainer's logprobs and the engine's: mean {mean:.2g}, largest {largest:.2g}")
 print(f"seconds: {seconds / options.steps:.2f} a step, {statistics.median(rollout_seconds):.2f} a rollout")
 weights = hashlib.sha256()
 for tensor in trainer.model.parameters():

@@ -15,7 +15,6 @@ from isoserve.client.errors import EngineUnavailableError
 from isoserve.client.job import Job
 from isoserve.engine_args import EngineArgs
 from isoserve.errors import RequestError
-from isoserve.llm import ModelConfig, naming_keywords, offline_config
 from isoserve.llm_arguments import PromptType, T, checked_pooling_params, input_options, unpack
 from isoserve.lora.request import LoRARequest
 from isoserve.outputs import RequestOutput
@@ -28,6 +27,7 @@ from isoserve.processing.reply import Reply
 from isoserve.processing.tokenization_options import TokenizationOptions
 from isoserve.processing.tokenizer.loading import load_hf_tokenizer
 from isoserve.python_api.async_requests import AsyncRequests
+from isoserve.python_api.keywords import ModelConfig, naming_keywords, offline_config
 from isoserve.python_api.results import ResultWriter
 from isoserve.sampling_params import RequestOutputKind, SamplingParams
 from isoserve.sleep_state import PauseMode

@@ -4,9 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from isoserve.config.flags import SUPPORTED
-from isoserve.distributed.rank import find_sources
-from isoserve.engine.kv_cache.sizing import context_length
-from isoserve.llm import ModelConfig, offline_config
+from isoserve.python_api.keywords import ModelConfig, offline_config
 
 
 class EngineArgs(SimpleNamespace):
@@ -37,6 +35,10 @@ class EngineArgs(SimpleNamespace):
 
     def create_model_config(self) -> ModelConfig:
         """Checks the arguments and reads the model's config, but not its weights."""
+        # These are imported late, since `AsyncLLM`'s own process needs no model code.
+        from isoserve.distributed.rank import find_sources
+        from isoserve.engine.kv_cache.sizing import context_length
+
         config = offline_config(self.model, vars(self))
         limit = find_sources(config, fetch=False)[0].model.max_length
         return ModelConfig.of(config, context_length(config, limit))
