@@ -74,7 +74,7 @@ class PromptImage(msgspec.Struct, frozen=True, kw_only=True):
     rescale_factor: float
     mean: tuple[float, float, float]
     deviation: tuple[float, float, float]
-    # The SHA-256 of all the above, and of the tower.
+    # The SHA-256 of all the above.
     digest: bytes = b""
     # Where its tokens lie in the prompt: the start and the length of each run of them.
     runs: tuple[tuple[int, int], ...] = ()
@@ -258,3 +258,13 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     vision: VisionInfo | None = None
     # Where the model and any draft model were found, by their names. See `Config.folders`.
     folders: dict[str, bytes] = {}
+
+    def has_weights_of(self, other: "EngineInfo") -> bool:
+        """Return whether two engines give the same replies, to images too."""
+        return (self.fingerprint, self.vision) == (other.fingerprint, other.vision)
+
+
+def reply_fingerprint(info: EngineInfo, request: Request) -> str:
+    """Return the `system_fingerprint`: everything but the request's own fields that determines its reply."""
+    vision = f"-vision-{info.vision.digest}" if request.images and info.vision else ""
+    return info.fingerprint + vision + (f"-lora-{request.adapter}" if request.adapter else "")

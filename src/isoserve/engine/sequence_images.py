@@ -20,6 +20,8 @@ class ImageRules(NamedTuple):
     sees_ahead: bool = False
     # With multimodal RoPE, the side of a token in pixels, and otherwise 0.
     rope_token_size: int = 0
+    # The disk cache goes by the text model's fingerprint, so a block's key must also name the tower.
+    tower_digest: str = ""
 
 
 class SequenceImages:
@@ -40,7 +42,9 @@ class SequenceImages:
         # covers the image's content and its positions.
         self.block_digests: dict[int, bytes] = {}
         for image in images:
-            digest = hashlib.sha256(image.digest + np.array(image.runs, "<i8").tobytes()).digest()
+            digest = hashlib.sha256(
+                rules.tower_digest.encode() + image.digest + np.array(image.runs, "<i8").tobytes()
+            ).digest()
             for block in range(image.start // PAGE_SIZE, (image.end - 1) // PAGE_SIZE + 1):
                 self.block_digests[block] = self.block_digests.get(block, b"") + digest
         # This holds a row of `StepImages.table` for each position up to the end of the last image. One more

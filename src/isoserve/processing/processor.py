@@ -100,11 +100,6 @@ class Processor:
             {},
         )
 
-    def fingerprint(self, adapter: str | None, has_images: bool = False) -> str:
-        """Return the `system_fingerprint`: everything but the request that determines a reply."""
-        vision = f"-vision-{self.images.digest}" if has_images and self.images else ""
-        return self.info.fingerprint + vision + (f"-lora-{adapter}" if adapter else "")
-
     def require_images(self) -> "ImageProcessor":
         if self.images is None:
             flags = (

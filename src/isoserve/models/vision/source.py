@@ -67,11 +67,11 @@ class TowerSource:
         self.tower = tower = TOWERS[fields["model_type"]](fields, text, body.config.hidden_size)
         if tower.inputs.num_levels > body.config.num_hidden_layers:
             raise SetupError("The text model has too few layers for its tower; repair config.json.")
-        self._tensors: Tensors = (
+        self.tensors: Tensors = (
             reader.open_tensors(tower.rename, tower.head_dim) if needs_weights else RandomTensors()
         )
         self.info: VisionInfo | None = None
-        self.weight_bytes = 0
+        self.weight_bytes, self.loaded, self._unloaded_tower = 0, False, copy.copy(tower)
 
     def estimate_bytes(self, dtype: Dtype) -> int:
         """Estimate the memory for the weights, a usual image's activations and the cache of embeddings."""
@@ -79,15 +79,21 @@ class TowerSource:
         copy.copy(self.tower).load(estimator)
         return estimator.bytes + 4 * _USUAL_PATCHES * self.tower.patch_width + IMAGE_CACHE_BYTES
 
-    def load(self, backend: Backend, dtype: Dtype, scheme: Scheme | None) -> None:
-        """Put the weights on the device, and set `info`."""
-        loader = Loader(self._tensors, _Unsharded(backend), dtype, dtype=dtype, scheme=scheme)
+    def unload(self) -> None:
+        self.tower, self.loaded = copy.copy(self._unloaded_tower), False
+
+    def load(self, backend: Backend, tensors: Tensors, dtype: Dtype, scheme: Scheme | None) -> None:
+        """Put these weights on the device, and set `info`."""
+        # The tower's memory is then apart from the text model's, so either can be freed without the other.
+        backend.release_unused()
+        loader = Loader(tensors, _Undivided(backend), dtype, dtype=dtype, scheme=scheme)
         self.tower.load(loader)
-        identity = f"{self.tower.identity} {dtype} {self._tensors.finish()}"
+        identity = f"{self.tower.identity} {dtype} {tensors.finish()}"
         self.info = VisionInfo(
             self.tower.shape, hashlib.sha256(identity.encode()).hexdigest()[:16], self.tower.max_tokens
         )
         self.weight_bytes, self._operations = loader.bytes, backend.tower_operations()
+        self.loaded = True
 
     def encode(self, image: PromptImage) -> Work[Rows]:
         return self.tower.encode(self._operations, normalized_pixels(image))

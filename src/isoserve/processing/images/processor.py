@@ -45,7 +45,9 @@ def _with_options(settings: Preprocessing, options: Mapping[str, Any]) -> Prepro
     fields = msgspec.to_builtins(settings)
     if "size" in options and "size" in fields:
         if isinstance(size := options["size"], Mapping) and size.keys() - set(Size.__struct_fields__):
-            raise SetupError("The size in mm_processor_kwargs has only a shortest_edge and a longest_edge; correct it.")
+            raise SetupError(
+                "The size in mm_processor_kwargs has only a shortest_edge and a longest_edge; correct it."
+            )
         # Qwen's older fields would hide the new size.
         fields |= {"min_pixels": None, "max_pixels": None}
     return parse(fields | dict(options), type(settings), "value of mm_processor_kwargs", "correct it")
@@ -74,9 +76,6 @@ class ImageProcessor:
         self._marker, self._row_token = (tokenizer.token_of(token) for token in (kind.marker, kind.row_token))
         if self._marker is None or self._row_token is None:
             raise SetupError(f"The tokenizer has no token for {kind.marker}; use the model's own.")
-        identity = vision.digest.encode() + msgspec.json.encode(self.settings)
-        self.digest = hashlib.sha256(identity).hexdigest()[:16]
-        """The digest of the tower and the settings, for the fingerprint of a prompt with images."""
 
     def check_count(self, count: int) -> None:
         if count > (limit := self._config.max_images):
@@ -179,7 +178,7 @@ class ImageProcessor:
             mean=settings.image_mean if settings.do_normalize else (0.0, 0.0, 0.0),
             deviation=settings.image_std if settings.do_normalize else (1.0, 1.0, 1.0),
         )
-        digest = hashlib.sha256(self._vision.digest.encode() + msgspec.msgpack.encode(image)).digest()
+        digest = hashlib.sha256(msgspec.msgpack.encode(image)).digest()
         return replace(image, digest=digest)
 
     def _expand(self, source: str | list[int], texts: list[str], add_special_tokens: bool) -> list[int]:
