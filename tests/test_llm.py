@@ -160,7 +160,7 @@ def test_mistakes_are_refused_by_name(llm, tiny_model):
         "one for each": lambda: llm.generate(["a", "b"], [SamplingParams()]),
         "lora_request": lambda: llm.generate("a", lora_request=object()),
         "enable_lora": lambda: llm.generate("a", lora_request=LoRARequest("a", 1, "a")),
-        "multi_modal_data": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
+        "only text": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
         "embeddings": lambda: llm.embed("a"),
         "guided_decoding": lambda: SamplingParams(guided_decoding=object()),
     }.items():

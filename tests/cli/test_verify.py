@@ -76,6 +76,7 @@ def test_a_sound_deployment_passes_every_check(odd_model, tmp_path, mock):
     adapter, taken = write_adapter(tmp_path / "adapter", odd_model), mock().server_port
     flags = f"--config {tmp_path}/serve.yaml --host 127.0.0.1 --port {taken} --max-num-queued-reqs 1"
     status, rows, text = verify_model(odd_model, f"{flags} --enable-lora --lora-modules a={adapter}")
+    assert rows.pop("images") == "skipped | the model reads only text"
     assert status == 0 and len(rows) == 10, text
     assert all(row.startswith("identical") for row in rows.values()), text
 
@@ -212,7 +213,7 @@ STRICT = ("logprobs", "cache_salt", "cache_prompt", "return_token_ids", "prompt_
 @pytest.mark.parametrize(
     ("model", "refuses", "status", "words"),
     [
-        (honest, (), 0, "No difference: 5 passed, 1 skipped"),
+        (honest, (), 0, "No difference: 6 passed, 1 skipped"),
         (honest, STRICT, 0, "gives no logprobs"),
         (nudged(1, 0.001), (), 2, "only logprobs differ, 8 of 8 (logprobs by up to 0.001)"),
         (nudged(2, 0.02), (), 3, "tokens differ at a near tie"),

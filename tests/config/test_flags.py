@@ -178,12 +178,12 @@ def test_both_ways_to_name_an_adapter():
 def test_all_refusals_come_at_once():
     more = "--kv-cache-dtype fp8_e5m2 --calculate-kv-scales --lora-dtype float16"
     with pytest.raises(SetupError) as caught:
-        parse("--nope 3 m -pp 8 --prefill-context-parallel 8 -q gguf --x.y 1 " + more)
+        parse("--nope 3 m -pp 8 --prefill-context-parallel 8 -q torchao --x.y 1 " + more)
     for name in (
         "--nope",
         "--pipeline-parallel-size",
         "--prefill-context-parallel-size",
-        "gguf",
+        "torchao",
         "fp8_e5m2",
         "--calculate-kv-scales",
         "--lora-dtype",

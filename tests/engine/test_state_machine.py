@@ -185,6 +185,7 @@ def random_engine(seed, rng, monkeypatch):
         backend=None,
         pooler=None,
         plan=None,
+        images=None,
     )
     monkeypatch.setattr(engine_module, "build", lambda config: parts)
     return engine_module.Engine(Config(model="none"))

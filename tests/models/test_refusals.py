@@ -53,7 +53,7 @@ def test_a_bad_tensor_is_named(tmp_path, family):
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
         ("qwen2", {"model_type": "llama", "architectures": None}, "holds .*bias"),
         ("qwen3", {"model_type": "llama", "architectures": None}, "holds .*k_norm"),
-        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ("qwen3", {"architectures": ["Qwen3ForQuestionAnswering"]}, "Qwen3ForQuestionAnswering"),
         ("qwen3", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("qwen3", {"rope_scaling": {"rope_type": "yarn"}}, "factor"),
         ("qwen3_moe", {"mlp_only_layers": [1]}, "lacks 'model.layers.1.mlp.gate_proj"),

@@ -199,3 +199,25 @@ def test_generate_takes_multi_modal_data():
         llm.generate({"prompt": text, "multi_modal_data": {"image": images[0]}})
     with pytest.raises(RequestError, match="video"):
         llm.generate({"prompt": text, "multi_modal_data": {"video": images}})
+
+
+@pytest.mark.parametrize("part", ["vision_model", "text_model"])
+def test_new_weights_and_sleep_cover_the_tower(tmp_path, part):
+    changed = {}
+
+    def change(weights):
+        changed.update({name: -values for name, values in weights.items() if part in name and "mlp" in name})
+        return weights | changed
+
+    def reply(llm):
+        [result] = llm.chat(MESSAGES, SamplingParams(max_tokens=2, logprobs=2, temperature=0), use_tqdm=False)
+        return result.system_fingerprint, result.outputs[0].logprobs
+
+    expected = reply(load(rewritten("idefics3", tmp_path / "new", change)))
+    llm = load(toy("idefics3").folder, disk_cache_dir=tmp_path / "cache")
+    assert all(old != new for old, new in zip(reply(llm), expected, strict=True))
+    llm.load_weights(changed.items())
+    assert reply(llm) == expected
+    llm.sleep(level=2)
+    llm.wake_up()
+    assert reply(llm) == expected

@@ -118,7 +118,7 @@ def preprocess(fields, slow_under=0):
         if context.budget.seconds < slow_under:
             raise OverBudget
 
-    preprocessor = Preprocessor(SimpleNamespace(config=Config(model="m")))
+    preprocessor = Preprocessor(SimpleNamespace(config=Config(model="m"), serving=lambda name: None))
     asyncio.run(
         preprocessor.run(handler, json.dumps(fields).encode(), SimpleNamespace(headers={}, receive=None))
     )

@@ -17,8 +17,8 @@ from pathlib import Path
 from isoserve import __version__
 from isoserve.backends.cpu import machine
 
-_PACKAGES = """gguf httptools huggingface_hub jinja2 jsonschema llguidance msgspec numpy prometheus-client
-    psutil pyyaml regex rich starlette tokenizers transformers uvicorn uvloop xxhash
+_PACKAGES = """gguf httptools huggingface_hub jinja2 jsonschema llguidance msgspec numpy pillow
+    prometheus-client psutil pyyaml regex rich starlette tokenizers transformers uvicorn uvloop xxhash
     mistral-common ray torch triton vllm"""
 _FEATURES = """avx2 fma f16c avx_vnni avx512f avx512bw avx512vl avx512_vnni avx512_bf16 amx_bf16
     asimd asimddp i8mm bf16 sve"""

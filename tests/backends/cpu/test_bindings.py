@@ -56,7 +56,7 @@ def gather(sends=((1, 0, 8),), receives=((1, 8, 8),), widest=8, exchange=None):
 
 def spec(**changes):
     sound = dict(table=0, layer=0, scale=0.2, window=0, query_norm=None, key_norm=None, interleaved=False)
-    return Fields(**sound | dict(selected=False, sinks=None) | changes)
+    return Fields(**sound | dict(selected=False, sinks=None, sees_ahead=False) | changes)
 
 
 def routing(**changes):
@@ -95,6 +95,7 @@ SOUND = {
     "join_pieces": dict(
         cache=cache(parts=2), window=0, scale=1, pieces=Columns(68), output=X, logits_rows_only=False
     ),
+    "place_images": dict(rows=X, first_column=0, adds=False),
     "select_logits_rows": dict(input=X, output=X),
     "sample": dict(head=TABLE, first=0, input=X, norm=norm(), gather=native.Gather(), chooses=True),
     "collective": dict(how=gather(), source=Columns(8), target=Columns(16), logits_rows_only=False),
@@ -120,10 +121,27 @@ def bound_slots(prompt=4, **sampling):
     return slots, tokens[0], pages[0, 0]
 
 
-def step(spans=((0, 0, 4, 1),), adapters=(), token=(0, 0), page=0, **sampling):
+def step(spans=((0, 0, 4, 1),), adapters=(), token=(0, 0), page=0, images=(), **sampling):
     slots, tokens, pages = bound_slots(**sampling)
     tokens[token[0]], pages[0] = token[1], page
-    return program_of(*list(SOUND)[:-1]).run(slots, spans, adapters)
+    return program_of(*list(SOUND)[:-1]).run(slots, spans, adapters, *images)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: native.multiply(DEVICE, TABLE, x, x[:2], None, None),
+        lambda x: native.multiply(DEVICE, SQUARE, x, x, None, norm(31)),
+        lambda x: native.normalize(DEVICE, x, norm(), 2, x),
+        lambda x: native.gate(DEVICE, x[:2], x, WIDTH, native.Activation.gelu, x),
+        lambda x: native.attend(DEVICE, x, None, 1, 8, 1.0, [(1, 4, 0, 4)], x),
+        lambda x: native.attend(DEVICE, x, None, 1, 8, 1.0, [(0, 4, 0, 5)], x),
+        lambda x: native.attend(DEVICE, x, None, 2, 8, 1.0, [], x),
+    ],
+)
+def test_a_towers_arrays_must_fit(call):
+    with pytest.raises(ValueError):
+        call(np.zeros((4, WIDTH), "f4"))
 
 
 def test_the_valid_calls_are_accepted():
@@ -259,7 +277,16 @@ def naming(id):
     ]  # fmt: skip
 
 
+def images(row, rows=4, width=WIDTH):
+    return {"images": (np.array([row] * rows, "i4"), np.zeros((1, width), "f4"))}
+
+
 STEPS = {
+    "image": [
+        images([2, 0, 0, 0, 0]), images([-1, 0, 0, 0, 0]), images([0, HUGE, 0, 0, 0]), images([0, 0, 0, 0,
+        1]),
+        images([0] * 4), images([0] * 5, rows=3), images([1, 0, 0, 0, 0], width=WIDTH - 1),
+    ],
     "slot": [{"spans": [(slot, 0, 4, 1)]} for slot in (-1, 1, 2)],
     "span": [
         *({"spans": [(0, *span)]} for span in [(-1, 4, 1), (0, 0, 0), (30, 3, 1), (HUGE, 1, 1), (0, 9, 1)]),

@@ -164,7 +164,7 @@ def test_allowed_tools_limits_the_calls_and_keeps_the_prompt(server, path, mode)
         reply = server.post(
             RESPONSES, input="Hello", tools=[*map(function, "abc")], tool_choice=choice, **body
         )
-        return [item["name"] for item in reply["output"]]
+        return [item["name"] for item in reply["output"] if item["type"] == "function_call"]
 
     assert called("ab") == ["a"] and called("b") == ["b"]
     assert last_prompt(server) == "tool a;tool b;tool c;user:Hello;assistant:"
@@ -286,7 +286,7 @@ def test_documents_and_search_results_are_read_as_text(server):
     assert prompt == f"tool1:{expected};user:{expected};assistant:"
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
     body = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": [pdf]}]}
-    assert "reads only text" in error_message(server.http.post(MESSAGES, json=body))
+    assert "must be text" in error_message(server.http.post(MESSAGES, json=body))
 
 
 def test_a_conversation_that_used_built_in_tools_elsewhere_continues(server):

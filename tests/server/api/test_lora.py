@@ -122,7 +122,7 @@ def test_bad_loads_harm_nothing(server, folders, tmp_path):
         ("printable", {"lora_name": ""}),
         ("lora_name", {"lora_name": 5}),
         ("folder", {"lora_path": ""}),
-        ("folder", {"lora_path": str(tmp_path / "none")}),
+        ("doesn't exist", {"lora_path": str(tmp_path / "none")}),
         ("adapter_config.json", {"lora_path": str(tmp_path)}),
         ("--max-lora-rank", {"lora_name": "a", "lora_path": large, "load_inplace": True}),
     ):

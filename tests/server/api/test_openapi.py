@@ -19,7 +19,8 @@ _PATHS = {
     "POST": """/v1/chat/completions /v1/completions /invocations /v1/responses /v1/responses/{id}/cancel
         /v1/messages /v1/messages/count_tokens /tokenize /detokenize /ping /v1/load_lora_adapter
         /v1/unload_lora_adapter /reset_prefix_cache /inference/v1/generate /resume /wake_up
-        /init_weight_transfer_engine /finish_weight_update /update_weight_version""",
+        /init_weight_transfer_engine /finish_weight_update /update_weight_version /v1/embeddings /pooling
+        /classify /score /v1/score /rerank /v1/rerank /v2/rerank""",
     "DELETE": "/v1/responses/{id}",
 }
 OPERATIONS = [f"{method} {path}" for method, paths in _PATHS.items() for path in paths.split()]

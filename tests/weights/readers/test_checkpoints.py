@@ -112,7 +112,7 @@ def test_the_fingerprint_names_what_decides_the_answer(odd_model, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "QuestionAnswering"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "xdrope", "factor": 2}}, "xdrope"),

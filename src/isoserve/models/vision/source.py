@@ -86,7 +86,7 @@ class TowerSource:
         """Put these weights on the device, and set `info`."""
         # The tower's memory is then apart from the text model's, so either can be freed without the other.
         backend.release_unused()
-        loader = Loader(tensors, _Undivided(backend), dtype, dtype=dtype, scheme=scheme)
+        loader = Loader(tensors, _Unsharded(backend), dtype, dtype=dtype, scheme=scheme)
         self.tower.load(loader)
         identity = f"{self.tower.identity} {dtype} {tensors.finish()}"
         self.info = VisionInfo(

@@ -109,7 +109,7 @@ class GgufTensors(Tensors):
             yield
 
     def unread(self) -> "GgufTensors":
-        return GgufTensors(self._header, self._file)
+        return GgufTensors(self._header, self._hparams)
 
     def __contains__(self, name: str) -> bool:
         # Experts are always read one by one, so a name without a suffix is never a stack of them.
