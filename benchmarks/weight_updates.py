@@ -62,7 +62,7 @@ update(weights)
 before = megabytes()
 print(f"Updating every tensor: {median_seconds(lambda: update(weights), options.updates):.3f} s")
 print(f"Memory before and after {options.updates} updates: {before} and {megabytes()} MB")
-del weights
+weights.clear()
 llm.generate([[index] * 500 for index in range(8)], SamplingParams(max_tokens=1), use_tqdm=False)
 print(f"Memory with 4,000 tokens in the cache: {megabytes()} MB")
 for level in (1, 2):
