@@ -53,6 +53,8 @@ class AsyncLLM:
         self._processor = Processor(config, text, self._client.info)
         self._requests = AsyncRequests(config, self._client, self._processor)
         self._hf_tokenizer: Any = None
+        # By id, whether each request that a thread is still preparing has been aborted.
+        self._preparing: dict[str, bool] = {}
         self.model_config = ModelConfig.of(config, self._client.info.max_model_len)
 
     @classmethod
@@ -87,16 +89,21 @@ class AsyncLLM:
             raise RequestError("sampling_params must be a SamplingParams.", "sampling_params")
         params = sampling_params.clone()
         arguments = prompt, params, tokenization_kwargs, priority
+        aborted = False
         # A grammar or an image may take seconds. Other prompts get their seeds in order of arrival.
         if params.structured_outputs or (isinstance(prompt, Mapping) and prompt.get("multi_modal_data")):
-            tokenized, replies = await asyncio.to_thread(self._replies, *arguments)
+            self._preparing[str(request_id)] = False
+            try:
+                tokenized, replies = await asyncio.to_thread(self._replies, *arguments)
+            finally:
+                aborted = self._preparing.pop(str(request_id), False)
         else:
             tokenized, replies = self._replies(*arguments)
         job = Job(replies, params.n, None if params.output_kind == RequestOutputKind.FINAL_ONLY else 1)
         tokenizer = self._processor.tokenizer if params.detokenize else None
         writer = ResultWriter(request_id, tokenized, job, tokenizer, lora_request)
         read = writer.delta if params.output_kind == RequestOutputKind.DELTA else writer.whole
-        async with aclosing(self._run(request_id, job, lora_request, read)) as results:
+        async with aclosing(self._run(request_id, job, lora_request, read, aborted)) as results:
             async for result in results:
                 yield result
 
@@ -135,8 +142,12 @@ class AsyncLLM:
                 yield result
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """End these requests. Each gives a last result, whose `finish_reason` is `abort`."""
+        """End these requests. Each gives a last result, whose `finish_reason` is `abort`.
+
+        A request that still lacks its vectors or its prompt's logprobs raises `EngineError` instead.
+        """
         ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        self._preparing |= dict.fromkeys(self._preparing.keys() & ids, True)
         await self._call(self._requests.abort, ids)
 
     def shutdown(self, timeout: float | None = None) -> None:
@@ -229,12 +240,19 @@ class AsyncLLM:
         return prompt, processor.replies(prompt, params, processor.sampling(params), priority, salt)
 
     async def _run(
-        self, request_id: str, job: Job, adapter: LoRARequest | None, read: Callable[[], T]
+        self,
+        request_id: str,
+        job: Job,
+        adapter: LoRARequest | None,
+        read: Callable[[], T],
+        aborted: bool = False,
     ) -> AsyncGenerator[T, None]:
         """Submit the job, and yield what `read` makes of it after each change."""
         background, requests, finished = self._background, self._requests, False
         try:
             await background.call(requests.submit, request_id, job, adapter)
+            if aborted:
+                await self.abort(request_id)
             while not finished:
                 result, finished = await background.call(requests.next_result, request_id, job, read)
                 yield result

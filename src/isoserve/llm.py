@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from isoserve.bounds import check_integer
 from isoserve.client.job import Choice, Job
 from isoserve.engine_args import EngineArgs
-from isoserve.errors import RequestError, SetupError, naming_prompt
+from isoserve.errors import RequestError, SetupError, naming_prompt, reading_model
 from isoserve.llm_arguments import (
     Adapters,
     Message,
@@ -77,7 +77,9 @@ class LLM:
 
         self._config = offline_config(model, flags)
         if self._config.data_parallel_size > 1:
-            raise SetupError("Only the server takes data_parallel_size; here, make one LLM in each process.")
+            raise SetupError(
+                "Only the server and AsyncLLM take data_parallel_size; here, make one LLM in each process."
+            )
         with naming_keywords():
             text = ModelText(self._config)
             self._engine = Engine(self._config)
@@ -293,7 +295,7 @@ class LLM:
         The tensors are copied. If one is bad, none is taken. The next request packs what has changed, so
         a call for each tensor costs no more than one call for all of them.
         """
-        self._update_weights(lambda: from_tensors(named_tensors))
+        self._update_weights(lambda: from_tensors(named_tensors), "named_tensors")
 
     def collective_rpc(
         self,
@@ -307,7 +309,7 @@ class LLM:
             self.load_weights(reload.weights_iterator)
         else:
             folder = reload_folder(reload, self._config, self._engine.info)
-            self._update_weights(lambda: from_folder(folder)[1])
+            self._update_weights(lambda: from_folder(folder)[1], "weights_path")
         return [None] * self.get_world_size()
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
@@ -349,12 +351,13 @@ class LLM:
             generate = partial(self.generate, use_tqdm=use_tqdm)
             return beam_search(generate, self._processor, sources, params, adapters)
 
-    def _update_weights(self, arrays: Callable[[], NamedArrays]) -> None:
+    def _update_weights(self, arrays: Callable[[], NamedArrays], parameter: str) -> None:
         with self._lock, naming_keywords():
             try:
-                self._engine.update_weights(arrays())
+                with reading_model():
+                    self._engine.update_weights(arrays())
             except SetupError as error:
-                raise RequestError(str(error), "named_tensors") from None
+                raise RequestError(str(error), parameter) from None
 
     @naming_keywords()
     def _complete(

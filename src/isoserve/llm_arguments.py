@@ -82,6 +82,10 @@ def unpack(source: Any, image_options: Mapping[str, Any] | None = None) -> tuple
             f"A prompt can't have {', '.join(sorted(map(repr, others)))}; leave it out.", "prompts"
         )
     content, media = given.get("prompt_token_ids", given.get("prompt")), given.get("multi_modal_data", {})
+    if isinstance(media, Mapping):
+        media = {kind: items for kind, items in media.items() if items is not None}
+    if not isinstance(given.get("mm_processor_kwargs", {}), Mapping):
+        raise RequestError("mm_processor_kwargs must be a dict.", "prompts")
     if not isinstance(media, Mapping) or media.keys() - {"image"}:
         raise RequestError(
             "multi_modal_data may have only the key image; leave out video and audio.", "prompts"

@@ -183,6 +183,25 @@ def test_a_model_without_its_towers_weights_still_reads_text(tmp_path, caplog):
         llm.chat(MESSAGES)
 
 
+def test_a_size_keeps_the_limit_that_it_does_not_name():
+    folder = toy("qwen3_vl").folder
+    llm = load(folder, mm_processor_kwargs={"max_pixels": 256})
+
+    def prompt_length(**options):
+        params = SamplingParams(max_tokens=1)
+        return len(
+            llm.chat(MESSAGES, params, use_tqdm=False, mm_processor_kwargs=options)[0].prompt_token_ids
+        )
+
+    assert (
+        prompt_length(size={"shortest_edge": 1})
+        == prompt_length()
+        < prompt_length(size={"longest_edge": 4096})
+    )
+    with pytest.raises(ValueError, match="correct it"):
+        load(folder, mm_processor_kwargs={"max_pixels": "many"})
+
+
 def test_generate_takes_multi_modal_data():
     llm, images = load(toy("qwen3_vl").folder), [picture(30, 20), picture(9, 40)]
     text = "user:\n" + "<|vision_start|><|image_pad|><|vision_end|>" * 2 + "?<eos>assistant:"

@@ -119,6 +119,19 @@ def test_grammars_and_adapters(engine, llm, model, tmp_path):
         assert asyncio.run(engine.is_sleeping()) and asyncio.run(engine.wake_up())
 
 
+def test_abort_reaches_a_request_whose_grammar_is_being_compiled(engine):
+    params = sampled(ignore_eos=False, structured_outputs=StructuredOutputsParams(regex="[0-9]{50}"))
+
+    async def run():
+        with holding_replies():
+            results = asyncio.create_task(collect(engine.generate("Hello", params, "id")))
+            await asyncio.sleep(0)
+            await engine.abort("id")
+            return await asyncio.wait_for(results, 10)
+
+    assert asyncio.run(run())[-1].outputs[0].finish_reason == "abort"
+
+
 def test_abort_ends_a_request_with_the_tokens_that_it_has(engine, llm):
     async def interrupt():
         with pytest.raises(RequestError, match="no running request has"):

@@ -3,8 +3,10 @@
 import base64
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from isoserve import LLM, SamplingParams
 from support.harness import CHAT, COMMAND, KEY, Server, error_message, wait_for
@@ -144,6 +146,22 @@ def test_a_stream_outlives_its_engine(server):
                     engine.kill()
                 ids += new
     assert ids == whole
+
+
+def test_a_held_stream_opens_with_the_fingerprint_of_new_weights(server, expected, tmp_path):
+    weights = load_file(Path(toy("idefics3").folder, "model.safetensors"))
+    save_file(
+        {name: -each for name, each in weights.items() if "mlp" in name}, tmp_path / "model.safetensors"
+    )
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "stream": True}
+    server.post("/pause")
+    with server.http.stream("POST", "/v1/messages", json=body) as stream:
+        updated = server.post("/update_weights", update_info={"weights_path": str(tmp_path)})
+        server.post("/resume")
+        opening = next(line for line in stream.iter_lines() if line.startswith("data:"))
+    server.post("/collective_rpc", method="reload_weights")
+    assert updated["system_fingerprint"] in opening
+    assert not expected.system_fingerprint.startswith(updated["system_fingerprint"])
 
 
 def test_verify_and_run_batch(server, expected, tmp_path):

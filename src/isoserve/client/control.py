@@ -27,9 +27,9 @@ class Jobs(Protocol):
 
     info: EngineInfo
 
-    def hold(self, mode: PauseMode) -> None: ...
+    def interrupt_running(self, mode: PauseMode) -> None: ...
 
-    def drained(self) -> bool: ...
+    def finish_draining(self) -> bool: ...
 
     def start_held(self) -> None: ...
 
@@ -39,6 +39,17 @@ class Jobs(Protocol):
 class _Update(NamedTuple):
     folder: bytes
     tensor_names: frozenset[str]
+
+
+def _still_needed(updates: Sequence[_Update]) -> list[_Update]:
+    """Leave out each update whose tensors have all been replaced by later ones."""
+    needed: list[_Update] = []
+    replaced: set[str] = set()
+    for update in reversed(updates):
+        if not update.tensor_names <= replaced:
+            needed.append(update)
+            replaced |= update.tensor_names
+    return needed[::-1]
 
 
 class Control:
@@ -143,8 +154,7 @@ class Control:
             raise EngineError("The engine stopped during the update, so the weights are as they were.")
         if answer.error:
             raise RequestError(first.label(answer.error), "weights_path")
-        kept = [each for each in self._updates if not each.tensor_names <= answer.tensor_names]
-        self._updates = [*kept, _Update(folder, answer.tensor_names)]
+        self._updates = _still_needed([*self._updates, _Update(folder, answer.tensor_names)])
         self._jobs.use_weights(answer.info)
         self._on_new_cache(first)
         await self._change_all([replica for replica in self._serving() if replica is not first], command)
@@ -174,8 +184,8 @@ class Control:
         await asyncio.shield(run())
 
     async def _drain(self, mode: PauseMode) -> None:
-        self._jobs.hold(mode)
-        while self.holds_jobs and not self._jobs.drained():
+        self._jobs.interrupt_running(mode)
+        while self.holds_jobs and not self._jobs.finish_draining():
             await asyncio.sleep(_POLL_SECONDS)
 
     def _start_held(self) -> None:

@@ -145,7 +145,7 @@ class EngineClient:
             choice.reply.abort()
             job.advanced(choice, 0)
 
-    def hold(self, mode: PauseMode) -> None:
+    def interrupt_running(self, mode: PauseMode) -> None:
         """Deals with the running jobs at the start of a pause. With `wait`, they go on."""
         if mode == "abort":
             for job in [job for job in self._jobs if job not in self._held or _has_output(job)]:
@@ -156,8 +156,8 @@ class EngineClient:
             for choice in reversed(choices):
                 choice.job.waiting.appendleft(choice)
 
-    def drained(self) -> bool:
-        """Returns whether the engines have no more to do. If so, it also ends their audits."""
+    def finish_draining(self) -> bool:
+        """Once the engines have no more requests, ends their audits and returns true."""
         if self._dispatcher.admitted:
             return False
         for auditor in self._auditors.values():

@@ -151,15 +151,19 @@ class Job:
         """Whether `changes` has more to give at once."""
         return bool(self._changed)
 
+    async def wait(self) -> None:
+        """Waits until `changes` has something to give or to raise, and takes none of it."""
+        while not self._changed and self.unfinished and not self.error:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+
     async def changes(self) -> dict[Choice, int]:
         """Waits for new tokens. Returns some choices, each with the token count that it can be read up to.
 
         The result is empty once every choice has ended and been read. Tokens wait in their replies, and a
         slow reader gets them a slice at a time, so it delays nobody.
         """
-        while not self._changed and self.unfinished and not self.error:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
+        await self.wait()
         if self.error:
             raise self.error
         ends, room = {}, _SLICE

@@ -153,6 +153,10 @@ def _media_limits(value: Any) -> Any:
     """A limit is a number, or an object with a `count`."""
     if not isinstance(limits := parse_json("limit_mm_per_prompt", value), dict):
         return limits
+    if unknown := sorted(limits.keys() - {"image", "video", "audio"}):
+        logger.warning(
+            "These keys of --limit-mm-per-prompt have no effect: %r. Images are under image.", unknown
+        )
     return {kind: each.get("count", 999) if isinstance(each, dict) else each for kind, each in limits.items()}
 
 

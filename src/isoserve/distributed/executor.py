@@ -28,7 +28,7 @@ from isoserve.distributed.messages import (
     EndUpdate,
     Failed,
     Join,
-    LoadWeights,
+    LoadToDevice,
     Needs,
     NewTensor,
     Poison,
@@ -256,10 +256,10 @@ class Executor:
         for channel in self.workers.channels:
             channel.timeout = TIMEOUT.seconds
 
-    def load_weights(self) -> None:
+    def load_to_device(self) -> None:
         with self.workers.in_lockstep(), self._without_time_limit():
-            self.workers.broadcast(LoadWeights())
-            self._first.load_weights()
+            self.workers.broadcast(LoadToDevice())
+            self._first.load_to_device()
             _checked(self.workers.gather())
         self.digest = self._first.digest
 

@@ -165,8 +165,8 @@ class EndUpdate(msgspec.Struct, tag=True):
     keep: bool
 
 
-class LoadWeights(msgspec.Struct, tag=True):
-    """See `Rank.load_weights`. A worker answers with `Done`."""
+class LoadToDevice(msgspec.Struct, tag=True):
+    """See `Rank.load_to_device`. A worker answers with `Done`."""
 
 
 class Release(msgspec.Struct, tag=True):
@@ -201,7 +201,7 @@ Message = (
     | Detach
     | NewTensor
     | EndUpdate
-    | LoadWeights
+    | LoadToDevice
     | Release
     | Done
     | Failed

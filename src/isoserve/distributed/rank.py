@@ -110,7 +110,7 @@ class Rank:
             )
         ]
 
-    def load_weights(self) -> None:
+    def load_to_device(self) -> None:
         """Puts on the device whatever weights aren't there, and sets `digest` and `partial_digest`."""
         digests = []
         for source in self._sources:
@@ -136,7 +136,7 @@ class Rank:
         """Loads the weights, and sets `programs` and `batch`."""
         backend, sources = self.backend, self._sources
         try:
-            self.load_weights()
+            self.load_to_device()
             self.programs = [
                 backend.record(
                     source.model.forward,

@@ -24,7 +24,7 @@ from isoserve.distributed.messages import (
     Failed,
     Join,
     Loaded,
-    LoadWeights,
+    LoadToDevice,
     Message,
     NewTensor,
     PageData,
@@ -95,8 +95,8 @@ def _change(channel: Channel, rank: Rank, message: Message) -> Loaded | Done | F
         match message:
             case Sizes():
                 return _load(rank, message)
-            case LoadWeights():
-                rank.load_weights()
+            case LoadToDevice():
+                rank.load_to_device()
             case Release(weights):
                 rank.release(weights)
             case NewTensor() | EndUpdate():

@@ -1,9 +1,9 @@
 """The LoRA adapters that an engine holds."""
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from isoserve.backends.base import Adapter
@@ -11,6 +11,8 @@ from isoserve.config import Config
 from isoserve.errors import SetupError, reading_model
 from isoserve.models.source import ModelSource
 from isoserve.weights.lora import LowRank, read_adapter
+
+logger = logging.getLogger("isoserve")
 
 
 class Adapters:
@@ -44,9 +46,11 @@ class Adapters:
         """Read the detached adapters again. The requests for one whose files have changed are refused."""
         self._detached = False
         for digest, folder in self._folders.items():
-            with suppress(SetupError):
+            try:
                 if digest not in self._loaded and (found := self._read(folder)) not in self._folders:
                     del self._loaded[found]
+            except SetupError as error:
+                logger.warning("The adapter in %r can't be loaded again. %s", folder, error)
 
     @reading_model()
     def _read(self, folder: str) -> str:

@@ -102,9 +102,9 @@ class Engine:
             self._adapters.detach()
         self._plan.device.release(weights)
 
-    def load_weights(self) -> None:
+    def load_to_device(self) -> None:
         """Put the current weights on the device without allocating a cache, and update the fingerprint."""
-        self._plan.device.load_weights()
+        self._plan.device.load_to_device()
         vision = self._plan.sources[0].vision
         self.info = replace(
             self.info, fingerprint=self._plan.fingerprint, vision=vision.info if vision else None

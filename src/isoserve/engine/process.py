@@ -119,7 +119,7 @@ def _update_weights(engine: "Engine", folder: str, asleep: bool) -> Changed:
     except SetupError as error:
         return Changed(engine.info, str(error).encode(errors="replace").decode())
     if asleep:
-        engine.load_weights()
+        engine.load_to_device()
     else:
         engine.restore()
     return Changed(engine.info, tensor_names=names)

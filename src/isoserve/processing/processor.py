@@ -59,10 +59,12 @@ def _image_processor(
     from isoserve.processing.images.processor import ImageProcessor
 
     try:
-        return ImageProcessor(config, info.vision, tokenizer)
+        images = ImageProcessor(config, info.vision, tokenizer)
     except SetupError as error:
         logger.warning("The model will read only text, since its images can't be prepared. %s", error)
         return None
+    images.set_defaults(config.mm_processor_kwargs)
+    return images
 
 
 class Processor:

@@ -51,7 +51,7 @@ def offline_config(model: str | os.PathLike[str], flags: Mapping[str, Any]) -> C
     # The watchdog's timeout is also the time that a GPU gets for a step.
     server_only = set(ServerConfig.__struct_fields__) - {"served_model_name", "watchdog_timeout"}
     if misplaced := sorted(given.keys() & server_only):
-        raise SetupError(f"Only the server takes {', '.join(misplaced)}; remove them from LLM().")
+        raise SetupError(f"Only the server takes {', '.join(misplaced)}; remove them from the keywords.")
     if not given.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
         given |= {"max_num_seqs": 256, "max_num_batched_tokens": 4096}
     return resolve({"seed": 0, **given, "model": model})

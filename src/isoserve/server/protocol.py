@@ -50,7 +50,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """functions use_beam_search suffix prompt_embeds logits_processors
         vllm_xargs kv_transfer_params ec_transfer_params watermarking mm_payload audio multi_modal_data
-        web_search_options""".split(),  # noqa: SIM905
+        web_search_options media_io_kwargs""".split(),  # noqa: SIM905
         (False, "", [], {}),
     ),
 }
@@ -58,7 +58,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 _IGNORED = frozenset(
     """user session_id safety_identifier metadata store service_tier prediction prompt_cache_key
     length_penalty guided_decoding_backend
-    media_io_kwargs prompt_cache_retention client_metadata""".split()  # noqa: SIM905
+    prompt_cache_retention client_metadata""".split()  # noqa: SIM905
 )
 # `generation/response_format.py` reads these.
 _FORMATS = frozenset(

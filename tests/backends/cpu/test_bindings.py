@@ -261,8 +261,10 @@ def test_a_short_or_foreign_tensor_and_a_missing_object_are_refused(name):
         if isinstance(value, Columns):
             with pytest.raises(ValueError, match="not this program's"):
                 record(program, name, **{key: value.of_program(other)})
-            with pytest.raises(ValueError):
-                record(program, name, **{key: Columns(value.count - 1)})
+            # Rows of any width can take images, whose own width each step checks.
+            if name != "place_images":
+                with pytest.raises(ValueError):
+                    record(program, name, **{key: Columns(value.count - 1)})
         if key != "table" and (key, name) not in {("norm", "linear"), ("norm", "experts")}:
             with pytest.raises((TypeError, ValueError)):
                 record(program, name, **{key: None})

@@ -55,6 +55,18 @@ def png_claiming(width, height):
     return bytes(data)
 
 
+def jpeg_repeating_a_scan(times):
+    body, end = FILES["progressive JPEG"][:-2], b"\xff\xd9"
+    return body + body[body.rindex(b"\xff\xda") :] * times + end
+
+
+def tiff_with_tiles_of(side):
+    """Return the header of a TIFF of 16 by 16 pixels."""
+    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 277: 1, 322: side, 323: side, 324: 134, 325: 0}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
@@ -62,12 +74,15 @@ def png_claiming(width, height):
         (data_url(png_claiming(9000, 9000)), "more than 67108864 pixels"),
         (data_url(png_claiming(1, 10**6)), "side longer"),
         (data_url(saved(PICTURE)[:200]), "damaged"),
+        (data_url(jpeg_repeating_a_scan(100)), "more than 100 scans"),
+        (data_url(tiff_with_tiles_of(32_768)), "more than 67108864 pixels"),
+        (data_url(saved(PICTURE, icc_profile=bytes(2**21))), "header can't be read"),
         (data_url(b"<svg/>"), "none of the formats"),
         ("data:image/png;base64,A", "can't be read"),
         ("/a/path.png", "must start with"),
         ("file:///a/path.png", "needs --allowed-local-media-path"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_refusal_names_its_cause(url, cause):
     with pytest.raises(ImageError, match=cause):

@@ -115,6 +115,15 @@ def test_engines_that_die_asleep_come_back_with_every_update(server, root, expec
     assert reply(server) == expected["mixed"]
 
 
+def test_a_folder_is_not_needed_once_several_updates_have_replaced_it(server, root, expected, tmp_path):
+    whole = shutil.copytree(root / "old", tmp_path / "whole")
+    rest = write_toy(tmp_path / "rest", CONFIG, {name: NEW[name] for name in NEW.keys() - SOME.keys()})
+    assert [update(server, each).status_code for each in (whole, rest, root / "some")] == [200] * 3
+    shutil.rmtree(whole)
+    kill_engines(server)
+    assert reply(server) == expected["mixed"]
+
+
 def test_an_engine_never_comes_back_with_other_weights(server, root, expected, tmp_path):
     folder = shutil.copytree(root / "new", tmp_path / "step")
     assert update(server, folder).status_code == 200

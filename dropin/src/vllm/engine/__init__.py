@@ -1,1 +1,1 @@
-"""Settings."""
+"""The engine's arguments, and `AsyncLLMEngine`."""

@@ -1,1 +1,1 @@
-"""The homes of some classes since vLLM replaced its first engine."""
+"""The classes that vLLM defines under `vllm.v1`."""

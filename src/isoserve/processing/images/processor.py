@@ -44,12 +44,15 @@ def _with_options(settings: Preprocessing, options: Mapping[str, Any]) -> Prepro
     """Return the settings with the values of `mm_processor_kwargs` in place of their own."""
     fields = msgspec.to_builtins(settings)
     if "size" in options and "size" in fields:
-        if isinstance(size := options["size"], Mapping) and size.keys() - set(Size.__struct_fields__):
+        if not isinstance(size := options["size"], Mapping) or size.keys() - set(Size.__struct_fields__):
             raise SetupError(
                 "The size in mm_processor_kwargs has only a shortest_edge and a longest_edge; correct it."
             )
-        # Qwen's older fields would hide the new size.
-        fields |= {"min_pixels": None, "max_pixels": None}
+        # A limit that isn't given stays. One that is given replaces Qwen's other spellings of it.
+        for edge, pixels in (("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels")):
+            if (limit := size.get(edge, size.get(pixels))) is not None:
+                fields[pixels], fields["size"][edge] = None, limit
+        options = {**options, "size": fields["size"]}
     return parse(fields | dict(options), type(settings), "value of mm_processor_kwargs", "correct it")
 
 
@@ -67,15 +70,18 @@ class ImageProcessor:
         # Mistral's releases have no such file.
         if fields is None and vision.shape.kind != "pixtral":
             raise SetupError(f"It has no {_FILES[1]}; download the model again.")
-        if unknown := sorted(config.mm_processor_kwargs.keys() - set(kind.__struct_fields__)):
-            logger.warning(
-                "These keys of --mm-processor-kwargs have no effect on this model's images: %r.", unknown
-            )
-        model_settings = parse(fields or {}, kind, "model's preprocessor config", "repair it")
-        self.settings = _with_options(model_settings, config.mm_processor_kwargs)
+        self.settings = parse(fields or {}, kind, "model's preprocessor config", "repair it")
         self._marker, self._row_token = (tokenizer.token_of(token) for token in (kind.marker, kind.row_token))
         if self._marker is None or self._row_token is None:
             raise SetupError(f"The tokenizer has no token for {kind.marker}; use the model's own.")
+
+    def set_defaults(self, options: Mapping[str, Any]) -> None:
+        """Apply `--mm-processor-kwargs` to the model's own settings."""
+        if unknown := sorted(options.keys() - set(self.settings.__struct_fields__)):
+            logger.warning(
+                "These keys of --mm-processor-kwargs have no effect on this model's images: %r.", unknown
+            )
+        self.settings = _with_options(self.settings, options)
 
     def check_count(self, count: int) -> None:
         if count > (limit := self._config.max_images):

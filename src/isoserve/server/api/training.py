@@ -157,7 +157,7 @@ def add_routes(service: Service, add: Callable[..., None]) -> None:
     for method, endpoint, summary, body, query in (
         ("POST", routes.pause, "Hold new requests", None, PauseQuery),
         ("POST", routes.resume, "End a pause", None, None),
-        ("GET", routes.is_paused, "Whether requests are held", None, None),
+        ("GET", routes.is_paused, "Whether the server is paused or asleep", None, None),
         ("POST", routes.sleep, "Pause, and give memory back", None, SleepQuery),
         ("POST", routes.wake_up, "End a sleep", None, WakeQuery),
         ("GET", routes.is_sleeping, "Whether the engines sleep", None, None),

@@ -74,6 +74,10 @@ class GenerationResponse:
         """Sends the job's output as it comes. An error is sent as an event, since the status has gone."""
         formatter, sent_at = self._formatter, time.monotonic()
         await writer.start()
+        if self.events.service.client.control.holds_jobs:
+            # The first event has the fingerprint, which new weights may yet change.
+            await writer.flush()
+            await job.wait()
         await writer.write(formatter.stream_start())
         try:
             while job.unfinished or job.behind:

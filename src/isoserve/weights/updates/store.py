@@ -35,7 +35,8 @@ def _largest_magnitude(chunk: Array) -> float:
     """The result is NaN if any value is. Without their signs, floats are ordered as their bits are."""
     size = chunk.values.itemsize
     unsigned = chunk.values.view(f"u{size}")
-    # The largest signed integer is the largest positive float, and the largest unsigned one is negative.
+    # Read as signed integers, the maximum is the largest positive float. Read as unsigned, it is the most
+    # negative float, if there is one.
     bits = max(int(unsigned.view(f"i{size}").max()), int(unsigned.max()) & (2 ** (8 * size - 1) - 1))
     return float(Array(chunk.dtype, np.array([bits], unsigned.dtype).view(chunk.values.dtype)).float32()[0])
 
