@@ -32,7 +32,11 @@ class SleepState:
 
     def wake_up(self, tags: Collection[str] | None) -> None:
         """None stands for all the tags."""
-        if isinstance(tags, str) or any(tag not in _TAGS for tag in tags or ()):
+        if (
+            isinstance(tags, str)
+            or not isinstance(tags, Collection | None)
+            or any(tag not in _TAGS for tag in tags or ())
+        ):
             raise RequestError(f"tags must be a list of some of {', '.join(_TAGS)}.", "tags")
         self._sleeping_tags.difference_update(_TAGS if tags is None else tags)
         self.asleep = bool(self._sleeping_tags)

@@ -31,6 +31,8 @@ def parse_reload(method: object, args: Sequence[Any], kwargs: Mapping[str, Any] 
         raise RequestError(f"reload_weights takes only {', '.join(Reload._fields)}.", "kwargs") from None
     if reload.is_checkpoint_format is not True:
         raise RequestError("Weights must be as a checkpoint has them.", "is_checkpoint_format")
+    if isinstance(reload.weights_path, os.PathLike):
+        reload = reload._replace(weights_path=os.fspath(reload.weights_path))
     if not isinstance(reload.weights_path, str | None) or reload.weights_path == "":
         raise RequestError("weights_path must be a string that names a folder.", "weights_path")
     if reload.weights_path and reload.weights_iterator is not None:

@@ -153,7 +153,7 @@ def test_a_held_stream_opens_with_the_fingerprint_of_new_weights(server, expecte
     save_file(
         {name: -each for name, each in weights.items() if "mlp" in name}, tmp_path / "model.safetensors"
     )
-    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "stream": True}
+    body = {"model": "toy", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "stream": True}
     server.post("/pause")
     with server.http.stream("POST", "/v1/messages", json=body) as stream:
         updated = server.post("/update_weights", update_info={"weights_path": str(tmp_path)})

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from isoserve.client.errors import EngineError, EngineUnavailableError
 from isoserve.client.replica import Replica
-from isoserve.engine.messages import Sleep, UpdateWeights, WakeUp
+from isoserve.engine.messages import Changed, Sleep, UpdateWeights, WakeUp
 from isoserve.errors import RequestError
 from isoserve.request import EngineInfo
 from isoserve.sleep_state import PauseMode, SleepState, check_pause_mode
@@ -77,8 +77,12 @@ class Control:
         return self._sleep.asleep
 
     @property
+    def waits_for_trainer(self) -> bool:
+        return self.paused or self._update_is_open
+
+    @property
     def holds_jobs(self) -> bool:
-        return self.paused or self._update_is_open or self._lock.locked()
+        return self.waits_for_trainer or self._lock.locked()
 
     def folders_to_load(self) -> list[bytes]:
         """The updates that take a new engine from the model's checkpoint to the current weights."""
@@ -127,13 +131,22 @@ class Control:
         async def change() -> None:
             self._sleep.wake_up(tags)
             if not self.sleeping:
-                self._paused = False
                 if self._freed:
-                    self._freed = None
-                    await self._change_all(self._serving(), WakeUp())
+                    await self._take_memory_back(self._freed)
+                self._paused = False
 
         await self._exclusively(change)
         return not self.sleeping
+
+    async def _take_memory_back(self, freed: Sleep) -> None:
+        """If an engine refuses, all of them go back to sleep, where new weights can still reach them."""
+        self._freed = None
+        answers = await self._change_all(self._serving(), WakeUp())
+        if errors := [answer.error for answer in answers if answer.error]:
+            self._freed = freed
+            self._sleep.sleep(1)
+            await asyncio.gather(*(replica.change(freed) for replica in self._serving()))
+            raise RequestError(errors[0], "tags")
 
     async def update_weights(self, folder: str) -> None:
         """Load a folder's tensors into every engine, once the running jobs have ended."""
@@ -160,16 +173,19 @@ class Control:
         await self._change_all([replica for replica in self._serving() if replica is not first], command)
         logger.info("The weights have been updated; the fingerprint is %s.", answer.info.fingerprint)
 
-    async def _change_all(self, replicas: Sequence[Replica], command: WakeUp | UpdateWeights) -> None:
+    async def _change_all(
+        self, replicas: Sequence[Replica], command: WakeUp | UpdateWeights
+    ) -> list[Changed]:
         """End each engine that doesn't have the current weights afterwards. Its successor tries again."""
 
-        async def change(replica: Replica) -> None:
+        async def change(replica: Replica) -> Changed | None:
             if answer := await replica.change(command):
                 self._on_new_cache(replica)
                 if not answer.info.has_weights_of(self._jobs.info):
                     replica.end(answer.error or "The engine found other weights than the current ones.")
+            return answer
 
-        await asyncio.gather(*map(change, replicas))
+        return [answer for answer in await asyncio.gather(*map(change, replicas)) if answer]
 
     async def _exclusively(self, change: Callable[[], Awaitable[None]]) -> None:
         """Run one change at a time, and to its end even if the caller is cancelled."""

@@ -130,6 +130,11 @@ class EngineClient:
             # A job gets one step's worth of choices at a time, so a large `n` can't crowd others out.
             self._admit(job, self._config.max_num_seqs * len(self._replicas))
 
+    def fail_if_paused(self) -> None:
+        """Fails the held jobs of a server that is stopping, since no call can resume them any more."""
+        for job in self._held if self.control.waits_for_trainer else ():
+            job.fail(EngineUnavailableError("The server is stopping."))
+
     def abort(self, job: Job) -> None:
         """Ends a job's replies with the tokens that they have.
 

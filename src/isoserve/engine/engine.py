@@ -110,9 +110,15 @@ class Engine:
             self.info, fingerprint=self._plan.fingerprint, vision=vision.info if vision else None
         )
 
+    def check_files(self) -> None:
+        """Raise `SetupError` if `restore` would find changed files. Unlike that, it harms no other rank."""
+        for source in self._plan.sources:
+            source.check_files()
+
     def restore(self) -> None:
         """Get ready for requests after `release` or `update_weights`. Otherwise this does nothing."""
         if self._released:
+            self.check_files()
             # An interrupt may have left the programs of an earlier try.
             self.release(weights=False)
             parts = assemble(self._plan)

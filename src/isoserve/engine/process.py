@@ -102,6 +102,10 @@ def _apply(engine: "Engine", command: Command) -> Result | None:
             engine.release(weights)
             return Changed(engine.info)
         case WakeUp():
+            try:
+                engine.check_files()
+            except SetupError as error:
+                return Changed(engine.info, str(error).encode(errors="replace").decode())
             engine.restore()
             return Changed(engine.info)
         case UpdateWeights(folder, asleep):

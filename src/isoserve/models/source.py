@@ -230,6 +230,11 @@ class ModelSource:
         self._loaded_digest, self.loaded = self._digest(tensors.finish()), True
         return self._loaded_digest
 
+    def check_files(self) -> None:
+        """Raise `SetupError` if the next `load` would have to read a file that has changed."""
+        if self._store and not self.loaded:
+            self._store.check_files()
+
     def update(self, arrays: NamedArrays) -> None:
         """Replace some of the model's tensors, or none if one is bad. The next `load` applies them."""
         if self.scheme or not self._store:

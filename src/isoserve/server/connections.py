@@ -15,7 +15,7 @@ import contextlib
 import logging
 import resource
 import socket
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -178,8 +178,14 @@ class HttpConnection(HttpToolsProtocol):
 class HttpServer(uvicorn.Server):
     """uvicorn's server, which also drops stalled clients and ends a drain after `shutdown_timeout`."""
 
-    def __init__(self, options: uvicorn.Config, shutdown_timeout: float | None) -> None:
+    def __init__(
+        self,
+        options: uvicorn.Config,
+        shutdown_timeout: float | None,
+        while_draining: Sequence[Callable[[], None]] = (),
+    ) -> None:
         super().__init__(options)
+        self._while_draining = while_draining
         self._shutdown_timeout = shutdown_timeout
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -203,6 +209,8 @@ class HttpServer(uvicorn.Server):
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
+            for call in self._while_draining if self.should_exit else ():
+                call()
             for connection in list(self.server_state.connections):
                 assert isinstance(connection, HttpConnection)
                 connection.tick(self.should_exit)

@@ -101,7 +101,8 @@ async def _listen(service: Service, listener: socket.socket) -> None:
         _announce(server, listener)
         # The objects that exist at this point live until exit, so the garbage collector can skip them.
         gc.freeze()
-        await HttpServer(options, server.shutdown_timeout).serve([listener])
+        while_draining = [each.client.fail_if_paused for each in service.services]
+        await HttpServer(options, server.shutdown_timeout, while_draining).serve([listener])
     finally:
         for task in stats:
             task.cancel()

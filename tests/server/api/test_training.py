@@ -139,6 +139,23 @@ def test_an_engine_never_comes_back_with_other_weights(server, root, expected, t
     assert reply(server) == expected["new"]
 
 
+def test_a_refused_wake_can_be_mended_and_a_paused_server_exits(root, expected, tmp_path):
+    folder = shutil.copytree(root / "old", tmp_path / "model")
+    with Server(str(folder), "--skip-tokenizer-init") as server:
+        server.post("/sleep?level=2")
+        write_toy(folder, CONFIG, NEW)
+        assert "has changed" in error_message(server.http.post("/wake_up"))
+        assert server.http.get("/is_sleeping").json() == {"is_sleeping": True}
+        assert update(server, folder).status_code == 200 and server.post("/wake_up")["status"] == "awake"
+        assert reply(server) == expected["new"]
+
+        server.post("/pause")
+        with server.http.stream("POST", "/v1/completions", json=SAMPLED | {"stream": True}) as held:
+            server.process.terminate()
+            assert "The server is stopping" in held.read().decode()
+        assert server.process.wait(10) == 0
+
+
 def test_bad_calls_change_nothing(server, root, expected, tmp_path):
     bad = write_toy(tmp_path, CONFIG, NEW | {"zz": NEW["model.norm.weight"]})
     assert "no tensor named 'zz'" in error_message(update(server, bad))

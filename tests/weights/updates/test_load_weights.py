@@ -182,6 +182,23 @@ def test_a_checkpoint_that_was_overwritten_is_never_mixed_in(fresh, tmp_path):
     assert bits(llm) == bits(fresh(NEW))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sleep_outlasts_a_change_of_directory_and_a_refused_wake(tmp_path, monkeypatch, ranks):
+    monkeypatch.chdir(tmp_path)
+    folder = write_toy(tmp_path / "toy", CONFIG, OLD)
+    llm = start("toy", tensor_parallel_size=ranks)
+    before = bits(llm)
+    monkeypatch.chdir(folder)
+    llm.sleep(2)
+    assert llm.wake_up() and bits(llm) == before
+    llm.sleep(2)
+    write_toy(tmp_path / "toy", CONFIG, NEW)
+    with pytest.raises(SetupError, match="has changed"):
+        llm.wake_up()
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": tmp_path / "toy"})
+    assert bits(llm) == bits(start(folder))
+
+
 def test_other_sources_sleep_but_take_no_weights(odd_model, tmp_path):
     write_gguf(tmp_path / "m.gguf", "Q4_0")
     quantized = write_family(tmp_path / "fp8", "qwen3", fp8_block=[32, 32])

@@ -29,6 +29,8 @@ def from_folder(folder: str) -> tuple[frozenset[str], NamedArrays]:
     if "\0" in folder or not Path(folder).is_dir():
         raise SetupError(f"{folder!r:.300} is no folder on the engine's machine.")
     checkpoint = Checkpoint(Path(folder))
+    if not checkpoint.entries:
+        raise SetupError(f"{folder!r:.300} has no tensors; save the weights again.")
 
     def arrays() -> NamedArrays:
         # Nothing needs the digest of these tensors.

@@ -63,15 +63,21 @@ class WeightStore:
         self._original = dict(checkpoint.entries)
         if tower:
             self._original |= {_TOWER + name: entry for name, entry in tower.entries.items()}
+        # The program may change its directory before the files are read again.
+        self._original = {name: replace(e, file=e.file.absolute()) for name, e in self._original.items()}
         self._model_names = {entry.name: name for name, entry in self._original.items()}
         self._versions = {file: _file_version(file) for file in {e.file for e in self._original.values()}}
         self._updated: dict[str, Entry] = {}
         self._free_offsets: defaultdict[int, list[int]] = defaultdict(list)
         self._end = 0
 
+    def check_files(self) -> None:
+        """Raise `SetupError` if a file that still holds one of the current tensors has changed."""
+        self._check_files(self._updated)
+
     def tensors(self) -> Checkpoint:
         """Return the text model's current tensors, unread."""
-        self._check_files(self._updated)
+        self.check_files()
         current = (self._original | self._updated).items()
         return self._checkpoint.unread(
             {name: entry for name, entry in current if not name.startswith(_TOWER)}
