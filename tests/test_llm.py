@@ -161,7 +161,7 @@ def test_mistakes_are_refused_by_name(llm, tiny_model):
         "lora_request": lambda: llm.generate("a", lora_request=object()),
         "enable_lora": lambda: llm.generate("a", lora_request=LoRARequest("a", 1, "a")),
         "only text": lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}),
-        "embeddings": lambda: llm.embed("a"),
+        "no vectors": lambda: llm.embed("a"),
         "guided_decoding": lambda: SamplingParams(guided_decoding=object()),
     }.items():
         with pytest.raises(RequestError, match=name):
