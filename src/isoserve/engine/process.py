@@ -92,8 +92,7 @@ def _apply(engine: "Engine", command: Command) -> Result | None:
             try:
                 return AdapterLoaded(engine.load_adapter(folder))
             except SetupError as error:
-                # The message may quote the adapter's files, which needn't be valid Unicode.
-                return AdapterLoaded(None, str(error).encode(errors="replace").decode())
+                return AdapterLoaded(None, _reason(error))
         case UnloadAdapter(digest):
             engine.unload_adapter(digest)
         case SetVocabulary(vocabulary):
@@ -105,12 +104,17 @@ def _apply(engine: "Engine", command: Command) -> Result | None:
             try:
                 engine.check_files()
             except SetupError as error:
-                return Changed(engine.info, str(error).encode(errors="replace").decode())
+                return Changed(engine.info, _reason(error))
             engine.restore()
             return Changed(engine.info)
         case UpdateWeights(folder, asleep):
             return _update_weights(engine, os.fsdecode(folder), asleep)
     return None
+
+
+def _reason(error: SetupError) -> str:
+    """Make an error safe to send. It may quote a user's files, which needn't be valid Unicode."""
+    return str(error).encode(errors="replace").decode()
 
 
 def _update_weights(engine: "Engine", folder: str, asleep: bool) -> Changed:
@@ -121,7 +125,7 @@ def _update_weights(engine: "Engine", folder: str, asleep: bool) -> Changed:
             names, arrays = from_folder(folder)
             engine.update_weights(arrays)
     except SetupError as error:
-        return Changed(engine.info, str(error).encode(errors="replace").decode())
+        return Changed(engine.info, _reason(error))
     if asleep:
         engine.load_to_device()
     else:
